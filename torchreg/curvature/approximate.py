@@ -1,0 +1,67 @@
+"""Preconditioners for problems too large to factorize. They cannot score, so held-out rows do."""
+
+from torch import Tensor
+
+from ..problem.designs import SharedDesign
+from ..problem.problem import Point
+from ..regularizers.terms import Term
+from .base import Curvature, Form, Purpose
+from .factor import Factor
+from .primal import diagonalize
+
+
+class DiagonalForm(Form):
+    exact, patience, cost = False, 50, float("inf")
+
+    def __call__(self, point: Point, term: Term, purpose: Purpose) -> Curvature:
+        return Diagonal(point.design.diagonal(point.curvature) + term.diagonal(point.theta))
+
+
+class Diagonal(Curvature):
+    name = "diagonal preconditioner"
+
+    def __init__(self, diagonal: Tensor) -> None:
+        self.inverse = diagonal.reciprocal().where(diagonal > 0, 0)
+
+    def solve(self, vector: Tensor) -> Tensor:
+        return self.inverse * vector
+
+    def variances(self) -> Tensor:
+        return self.inverse
+
+
+class KroneckerForm(Form):
+    """Every output's block is taken as a multiple of one Gram matrix, plus a multiple of one penalty."""
+
+    exact, patience, cost = False, 25, float("inf")
+
+    def __init__(self) -> None:
+        self._basis: tuple[Tensor, Tensor] | None = None
+
+    def __call__(self, point: Point, term: Term, purpose: Purpose) -> Curvature:
+        design = point.design
+        assert isinstance(design, SharedDesign)
+        penalties = term.diagonal(point.theta)[design.index]
+        if self._basis is None:
+            weights = point.curvature.mean(1)
+            gram = design.features.gram(weights / weights.sum(), fast=True)
+            gram.diagonal().mul_(1 + 1e-5)  # above float32 rounding
+            penalty = penalties.mean(0) / weights.sum()
+            vectors = diagonalize(Factor(gram + penalty.diag()), penalty)[1]
+            self._basis = vectors, (gram @ vectors * vectors).sum(0)
+        vectors, spectrum = self._basis
+        diagonal = point.curvature.sum(0)[:, None] * spectrum + penalties @ vectors.square()
+        return Kronecker(design, vectors, diagonal.reciprocal().where(diagonal > 0, 0))
+
+
+class Kronecker(Curvature):
+    name = "Kronecker preconditioner"
+
+    def __init__(self, design: SharedDesign, vectors: Tensor, inverse: Tensor) -> None:
+        self.design, self.vectors, self.inverse = design, vectors, inverse
+
+    def solve(self, vector: Tensor) -> Tensor:
+        return self.design.scatter((vector[self.design.index] @ self.vectors * self.inverse) @ self.vectors.T)
+
+    def variances(self) -> Tensor:
+        return self.design.scatter(self.inverse @ self.vectors.square().T)

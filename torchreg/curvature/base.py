@@ -1,0 +1,65 @@
+"""The two classes that a new curvature form implements."""
+
+from enum import Enum, auto
+
+from torch import Tensor
+
+from ..problem.problem import Point
+from ..regularizers.terms import Term
+
+
+class Purpose(Enum):
+    STEP = auto()  # to precondition a refit, so an earlier or rougher matrix will do
+    SCORE = auto()
+    SCAN = auto()  # to score, and to predict the score at other strengths
+
+
+class Curvature:
+    """A, factorized at one point and one penalty."""
+
+    name: str
+
+    def solve(self, vector: Tensor) -> Tensor:
+        """A^-1 v."""
+        raise NotImplementedError
+
+    def shifts(self) -> Tensor:
+        """(n, K): how one Newton step moves each example's outputs when it, or its group, is left out."""
+        raise NotImplementedError
+
+    def variances(self) -> Tensor:
+        """The diagonal of A^-1."""
+        raise NotImplementedError
+
+    def covariance_sum(self, index: Tensor) -> Tensor:
+        """The sum of A^-1[row, row] over the rows of `index`."""
+        return self.variances()[index].sum(0).diag()
+
+    def span(self) -> tuple[float, float] | None:
+        """The factors on the penalty between which the fit changes; None if `scan` is not offered."""
+        return None
+
+    def scan(self, factors: Tensor) -> tuple[Tensor, Tensor]:
+        """The score and its standard error at multiples of the penalty, with the loss's curvature frozen."""
+        raise NotImplementedError
+
+
+class Form:
+    """Makes the `Curvature` at any point of one problem, and keeps what can serve the next."""
+
+    cost: float  # multiplications in one factorization
+    patience = 1  # refit steps that one factorization should serve
+    exact = True  # False if it is only a preconditioner and cannot score
+
+    def __call__(self, point: Point, term: Term, purpose: Purpose) -> Curvature:
+        raise NotImplementedError
+
+    @property
+    def costly(self) -> bool:
+        """Whether arithmetic outweighs Python's overhead, so that precision beyond the noise costs time."""
+        return self.cost > 1e8
+
+
+def patience_for(cost: float, pass_entries: float) -> int:
+    """Refit steps, each two memory-bound passes over the data, that take as long as one factorization."""
+    return min(1 + int(cost / (30 * pass_entries + 1e7)), 30)

@@ -1,0 +1,69 @@
+"""Pick the cheapest form that can score a problem within the memory limit, before anything is allocated."""
+
+from ..problem.designs import SharedDesign
+from ..problem.problem import Point
+from ..regularizers.terms import Term
+from .approximate import DiagonalForm, KroneckerForm
+from .base import Form, patience_for
+from .coupled import CoupledForm
+from .dual import Dual, RowGram
+from .outputs import BlockMaker, OutputsForm
+from .primal import Primal
+
+CHEAP_COUPLING = 2e9  # multiplications up to which interacting outputs get their exact Hessian
+MOST_COUPLING = 3e10  # when there is no other exact form
+MOST_BLOCKS = 1e10  # for several wide blocks; past it, a few fits on held-out rows are faster
+LARGEST_SIDE, LARGEST_SPARSE_SIDE, NARROW_SIDE = 5000, 2000, 200
+MOST_FREE_COLUMNS = 0.1  # of the rows, in the dual
+
+
+def choose_form(point: Point, term: Term, limit: int) -> Form:
+    problem = point.problem
+    (n, count), size = point.outputs.shape, len(point.theta)
+    cost = n * size**2 + size**3
+    if not problem.map.affine:
+        return CoupledForm(cost * count, patience=20)
+
+    design = point.design
+    stored = size * (n * count if problem.groups is not None else n if term.reads_data else 0)
+    fits = 8 * (6 * size**2 + 3 * stored + 3 * n * count**2 * (not problem.losses.family.separable)) <= limit
+    coupled = CoupledForm(cost, patience_for(cost, n * size / count)) if fits else None
+    if coupled and cost <= CHEAP_COUPLING and not problem.losses.family.separable:
+        return coupled
+    if isinstance(design, SharedDesign) and design.index.numel() == size:
+        blocks = _blocks(design, point, term, limit) if not term.reads_data and (fits or not term.dense) else None
+        if blocks:
+            return blocks
+    if coupled and cost <= MOST_COUPLING:
+        return coupled
+    if isinstance(design, SharedDesign) and design.index.numel() == size and not design.features.sparse:
+        columns = design.features.columns
+        if columns <= min(n, LARGEST_SIDE) and 48 * columns**2 <= limit and not term.dense:
+            return KroneckerForm()
+    return DiagonalForm()
+
+
+def _blocks(design: SharedDesign, point: Point, term: Term, limit: int) -> OutputsForm | None:
+    penalty = term.hessian(point.theta)
+    if not penalty.separates(design.index):
+        return None
+    features, count = design.features, len(design.index)
+    n, columns = features.rows, features.columns
+    separable = point.problem.losses.family.separable
+    rows = penalty.base[design.index]
+    dual = columns > n and not penalty.couplings and (rows <= 0).sum(1).max() <= max(1, MOST_FREE_COLUMNS * n)
+    side = n if dual else columns
+    # Outputs share one block if their curvature does not depend on the fit, and their penalties agree.
+    moved = point.problem.losses.curvature(point.outputs + 1 + point.outputs.new_ones(count).cumsum(0))
+    shared = count == 1 or (separable and bool((moved == moved[:, :1]).all() and (rows == rows[:1]).all()))
+    distinct = 1 if shared else count
+    cost = distinct * (n * columns * side + side**3)
+    memory = 8 * side**2 * (4 + 4 * distinct) + (24 * n * side if point.problem.groups is not None else 0)
+    if memory > limit or side > (LARGEST_SPARSE_SIDE if features.sparse else LARGEST_SIDE):
+        return None
+    if distinct > 1 and cost > MOST_BLOCKS and side > NARROW_SIDE:
+        return None
+    gram = RowGram(features)
+    makers: list[BlockMaker] = [Dual(gram) if dual else Primal(features, limit / 8 / distinct) for _ in range(count)]
+    patience = patience_for(distinct * n**3 / 3 if dual else cost, n * columns)
+    return OutputsForm(makers, cost, patience if separable else max(patience, 15))

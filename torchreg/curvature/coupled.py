@@ -1,0 +1,81 @@
+"""The whole p x p matrix: any model, loss and penalty, while p is small."""
+
+import torch
+from torch import Tensor
+
+from ..problem.designs import SharedDesign
+from ..problem.families import Autodiff, Softmax
+from ..problem.problem import Point
+from ..regularizers.terms import Term
+from .base import Curvature, Form, Purpose
+from .factor import Factor
+from .leave_out import example_shifts, group_shifts
+
+
+class CoupledForm(Form):
+    """The exact Hessian where that is positive semi-definite, else Gauss-Newton."""
+
+    def __init__(self, cost: float, patience: int) -> None:
+        self.cost, self.patience = cost, patience
+        self._hessian: Tensor | None = None
+        self._gram: Tensor | None = None
+
+    def __call__(self, point: Point, term: Term, purpose: Purpose) -> Curvature:
+        penalty = term.hessian(point.theta)
+        hessian = point.hessian
+        reusable = point.problem.map.affine and self._hessian is not None and self._hessian.equal(hessian)
+        if self._gram is None or not reusable:
+            self._hessian, self._gram = hessian, point.design.gram(hessian)
+        matrix = _without_softmax_shift(penalty.added_to(self._gram), point)
+        bend = None if purpose is Purpose.STEP else point.problem.map.bend(point.theta, point.gradient)
+        if bend is not None:
+            factor = Factor(matrix + bend)
+            if not factor.indefinite:
+                return Coupled(factor, point, hessian, term, "exact Hessian")
+        factor = Factor(matrix)
+        name = "exact Hessian" if point.problem.map.affine else "Gauss-Newton"
+        if hessian.ndim == 3 and isinstance(point.problem.losses.family, Autodiff) and factor.indefinite:
+            values, vectors = torch.linalg.eigh(hessian)
+            hessian = (vectors * values.clamp(min=0)[:, None]) @ vectors.mT
+            factor, name = Factor(penalty.added_to(point.design.gram(hessian))), "Gauss-Newton"
+        return Coupled(factor, point, hessian, term, name)
+
+
+def _without_softmax_shift(matrix: Tensor, point: Point) -> Tensor:
+    """Adding a constant to all free biases changes nothing. Curvature along it spares an eigendecomposition."""
+    if isinstance(point.problem.losses.family, Softmax) and isinstance(point.design, SharedDesign):
+        last = point.design.index[:, -1]
+        block = matrix[last[:, None], last]
+        is_flat = block.sum().abs() < 1e-10 * block.trace()
+        matrix[last[:, None], last] += is_flat * block.diagonal().min()
+    return matrix
+
+
+class Coupled(Curvature):
+    def __init__(self, factor: Factor, point: Point, hessian: Tensor, term: Term, name: str) -> None:
+        self.factor, self.point, self.hessian, self.term = factor, point, hessian, term
+        self.name = f"p x p, {name}"
+
+    def solve(self, vector: Tensor) -> Tensor:
+        return self.factor.solve(vector[:, None])[:, 0]
+
+    def shifts(self) -> Tensor:
+        point, root = self.point, self.factor.root
+        chunks = point.design.rotated(root)
+        if point.problem.groups is not None:
+            whitened = torch.cat([chunk for _, chunk in chunks])
+            return group_shifts(whitened, point.gradient, self.hessian, point.problem.groups)
+        push = self.term.example_gradients(point.theta) @ root if self.term.reads_data else None
+        return torch.cat(
+            [
+                example_shifts(chunk, point.gradient[rows], self.hessian[rows], None if push is None else push[rows])
+                for rows, chunk in chunks
+            ]
+        )
+
+    def variances(self) -> Tensor:
+        return self.factor.root.square().sum(1)
+
+    def covariance_sum(self, index: Tensor) -> Tensor:
+        rows = self.factor.root[index.T].flatten(1)
+        return rows @ rows.T

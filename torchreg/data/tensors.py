@@ -1,0 +1,103 @@
+"""Convert, check, slice and join nested tensors."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import InputError
+
+
+def is_array(value: Any) -> bool:
+    """A tensor, or a NumPy, pandas or SciPy container."""
+    return hasattr(value, "__array__") or hasattr(value, "tocoo")
+
+
+def as_tensor(value: Any) -> Tensor:
+    """Share memory where possible. Sparse input becomes COO, the layout whose rows can be selected."""
+    if isinstance(value, Tensor):
+        value = value.detach()
+        return value if value.layout == torch.strided else value.to_sparse().coalesce()
+    if hasattr(value, "tocoo"):
+        coo = value.tocoo()
+        where = as_tensor(np.stack([coo.row, coo.col]))
+        values = as_tensor(coo.data)
+        return torch.sparse_coo_tensor(
+            where, values, coo.shape, device=values.device, check_invariants=False
+        ).coalesce()
+    array = np.asarray(value)
+    if array.dtype.kind not in "biuf":
+        try:
+            array = array.astype(np.float64, casting="unsafe" if array.dtype.kind == "O" else "safe")
+        except (TypeError, ValueError) as error:
+            raise InputError(
+                f"The data holds values that are not real numbers ({error}). "
+                "Encode text as numbers, and fill or drop missing values."
+            ) from error
+    if min(array.strides, default=0) < 0 or not array.flags.writeable:
+        array = array.copy(order="K")
+    return torch.from_numpy(array)
+
+
+def map_arrays(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Apply `function` to each array in nested tuples, lists and mappings; keep everything else."""
+    if is_array(tree):
+        return function(tree)
+    if isinstance(tree, Mapping):
+        return {key: map_arrays(function, value) for key, value in tree.items()}
+    if isinstance(tree, tuple | list):
+        items = [map_arrays(function, value) for value in tree]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    return tree
+
+
+def leaves(tree: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_arrays(found.append, tree)
+    return found
+
+
+def with_leaves(tree: Any, values: Sequence[Any]) -> Any:
+    """`tree` with its arrays replaced, in order."""
+    remaining = iter(values)
+    return map_arrays(lambda _: next(remaining), tree)
+
+
+def take_rows(tree: Any, rows: slice | Tensor) -> Any:
+    def take(tensor: Tensor) -> Tensor:
+        if tensor.is_sparse:
+            return tensor.index_select(0, torch.arange(len(tensor), device=tensor.device)[rows])
+        return tensor[rows] if tensor.ndim else tensor
+
+    return map_arrays(take, tree)
+
+
+def join_rows(trees: Sequence[Any]) -> Any:
+    if len(trees) == 1:
+        return trees[0]
+    columns = list(zip(*map(leaves, trees), strict=True))
+    for parts in columns:
+        shapes = {tuple(part.shape[1:]) for part in parts}
+        if len(shapes) > 1:
+            raise InputError(f"The batches differ in shape beyond their first dimension: {sorted(shapes)}.")
+    return with_leaves(trees[0], [torch.cat(parts) if parts[0].ndim else parts[0] for parts in columns])
+
+
+def to_dtype(tree: Any, dtype: torch.dtype) -> Any:
+    """Cast the floating-point tensors."""
+    return map_arrays(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, tree)
+
+
+def check_finite(tree: Any, what: str, first_row: int = 0) -> None:
+    for tensor in leaves(tree):
+        values = tensor._values() if tensor.is_sparse else tensor
+        # One sum clears ordinary data without a mask as large as the data.
+        if not values.is_floating_point() or values.sum().isfinite():
+            continue
+        bad = (~torch.atleast_1d(values).isfinite()).nonzero()
+        if len(bad):
+            row = int(tensor._indices()[0, bad[0, 0]] if tensor.is_sparse else bad[0, 0])
+            kind = "NaN" if torch.atleast_1d(values)[tuple(bad[0])].isnan() else "infinity"
+            raise InputError(f"Found {kind} in row {first_row + row} of the {what}. Fill or drop that row.")

@@ -1,0 +1,75 @@
+"""The trained parameters of a model as one flat vector."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from .errors import InputError
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The module inside `torch.compile` and `DistributedDataParallel`, which `torch.func` cannot enter."""
+    while True:
+        if "_orig_mod" in model._modules:
+            model = model.get_submodule("_orig_mod")
+        elif isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+            model = model.module
+        else:
+            return model
+
+
+class Layout:
+    """Names, shapes and positions of the parameters that require gradients."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = unwrap(model)
+        named = dict(self.model.named_parameters())
+        if any(nn.parameter.is_lazy(parameter) for parameter in named.values()):
+            raise InputError("The model has lazy parameters. Call it once on a batch before wrapping it.")
+        self.trained = {name: parameter for name, parameter in named.items() if parameter.requires_grad}
+        if not self.trained:
+            raise InputError("The model has no trainable parameter. Set requires_grad=True on at least one.")
+        devices = {parameter.device for parameter in named.values()}
+        if len(devices) > 1:
+            raise InputError(
+                f"The model's parameters lie on several devices ({', '.join(sorted(map(str, devices)))}). "
+                "Move them to one with model.to(device)."
+            )
+        first = next(iter(self.trained.values()))
+        self.device, self.dtype = first.device, first.dtype
+        self.shapes = {name: parameter.shape for name, parameter in self.trained.items()}
+        self.sizes = [math.prod(shape) for shape in self.shapes.values()]
+        self.size = sum(self.sizes)
+
+    def flatten(self, parameters: Mapping[str, Tensor]) -> Tensor:
+        """One float64 vector, in this layout's order."""
+        return torch.cat([parameters[name].reshape(-1) for name in self.shapes]).double()
+
+    def unflatten(self, theta: Tensor) -> dict[str, Tensor]:
+        """Views of `theta` by parameter name."""
+        parts = theta.split(self.sizes)
+        return {name: part.view(shape) for (name, shape), part in zip(self.shapes.items(), parts, strict=True)}
+
+    def positions(self) -> dict[str, Tensor]:
+        """For each parameter, where its entries stand in the flat vector."""
+        return self.unflatten(torch.arange(self.size, device=self.device))
+
+    def read(self) -> Tensor:
+        return self.flatten(self.trained).detach()
+
+    def write(self, theta: Tensor) -> None:
+        with torch.no_grad():
+            for name, value in self.unflatten(theta).items():
+                self.trained[name].copy_(value)
+
+    def noise(self, seed: int) -> Tensor:
+        """A standard normal vector for probing."""
+        return seeded_normal((self.size,), seed, self.device)
+
+
+def seeded_normal(shape: tuple[int, ...], seed: int, device: torch.device) -> Tensor:
+    """Standard normal float64 numbers that leave the global random state alone."""
+    generator = torch.Generator(device).manual_seed(seed)
+    return torch.randn(shape, generator=generator, device=device, dtype=torch.float64)

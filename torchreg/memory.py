@@ -1,0 +1,24 @@
+"""The working-memory limit that decides between curvature forms."""
+
+import torch
+
+from .errors import MemoryLimitError
+
+CPU_LIMIT = 2**31
+CUDA_SHARE = 0.5  # of the memory that is free when the fit starts
+
+
+def default_limit(device: torch.device) -> int:
+    """Bytes that a fit may use beyond the model and the caller's data."""
+    if device.type == "cuda":
+        return int(CUDA_SHARE * torch.cuda.mem_get_info(device)[0])
+    return CPU_LIMIT
+
+
+def require(needed: float, limit: int, what: str, advice: str) -> None:
+    """Refuse a job before it allocates more than `limit` bytes."""
+    if needed > limit:
+        raise MemoryLimitError(
+            f"{what} needs about {needed / 2**20:,.0f} MB, past the memory limit of "
+            f"{limit / 2**20:,.0f} MB. {advice}, or raise memory_limit=."
+        )

@@ -1,0 +1,34 @@
+"""One linear model for each task."""
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import InputError
+
+
+class MultiTaskLinear(nn.Linear):
+    """`model(x, task)` is `x[i] @ weight[task[i]] + bias[task[i]]`, of shape (n,).
+
+    Without `task` the design is shared: every row gets the outputs of all tasks, as (n, tasks).
+    Pair it with `TaskAffinity`, which learns how strongly the rows of the weight draw together.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        tasks: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(in_features, tasks, bias, device, dtype)
+        self.tasks = tasks
+
+    def forward(self, x: Tensor, task: Tensor | None = None) -> Tensor:
+        if task is None:
+            return super().forward(x)
+        if x.shape[-1] != self.in_features:
+            raise InputError(f"MultiTaskLinear takes {self.in_features} features, not {x.shape[-1]}.")
+        task = task.reshape(-1).long()
+        outputs = (x * self.weight.index_select(0, task)).sum(-1)
+        return outputs if self.bias is None else outputs + self.bias.index_select(0, task)

@@ -1,0 +1,117 @@
+"""The tuned path: for a model that is affine in its trained parameters, take the features once."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..data.batches import Batch, Batches
+from ..data.store import RowStore
+from ..data.tensors import check_finite, join_rows, leaves
+from .designs import Design, HeadDesign, SharedDesign, TaskDesign
+from .features import Dense, Features, Sparse, WithIntercept
+from .head import Head, HeadInput
+
+SMALL = 2**19  # entries below which a float64 copy costs less than working around it
+STORED_ENTRIES = 2**21  # batches are joined into chunks of about this size
+BACKBONE_ENTRIES = 2**22  # input entries that go through a backbone at once
+
+
+@dataclass(frozen=True)
+class AffineMap:
+    """outputs = J theta + offset. `centre` has been taken off the features and is owed to the biases."""
+
+    jacobian: Design
+    offset: Tensor | None = None
+    centre: Tensor | None = None
+    affine: bool = True
+
+    def outputs(self, theta: Tensor) -> Tensor:
+        outputs = self.jacobian.apply(theta)
+        return outputs if self.offset is None else outputs + self.offset
+
+    def design(self, theta: Tensor) -> Design:
+        return self.jacobian
+
+    def pull(self, theta: Tensor, gradient: Tensor) -> Tensor:
+        return self.jacobian.pull(gradient)
+
+    def bend(self, theta: Tensor, gradient: Tensor) -> None:
+        return None
+
+    def to_model(self, theta: Tensor) -> Tensor:
+        if self.centre is None:
+            return theta
+        assert isinstance(self.jacobian, HeadDesign)
+        index = self.jacobian.index
+        return theta.index_add(0, index[:, -1], -theta[index[:, :-1]] @ self.centre)
+
+
+def read_head(head: Head, batches: Batches, free_bias: bool, limit: int) -> tuple[AffineMap, Batch]:
+    """One pass over the data. Returns the map and the data's targets, weights and groups."""
+    index, size = head.index(), head.layout.size
+    store, centre = RowStore(limit / 8), None
+    whole: list[Tensor] = []  # sparse and per-task features are used whole
+    others, seen = [], 0
+    for batch, (matrix, tasks, offset) in _chunks(head, batches):
+        if not head.direct:
+            check_finite((matrix, offset), "features that reach the last layer", seen)
+        seen += len(matrix)
+        others.append((batch, tasks, offset))
+        if matrix.is_sparse or tasks is not None:
+            whole.append(matrix)
+            continue
+        if not store.rows:
+            centre = _centre(matrix) if free_bias else None
+            # Tall float32 data stays float32. The dual form's differences of products need float64.
+            tall = matrix.numel() > SMALL and (batches.whole is None or len(matrix) > 4 * matrix.shape[1])
+            dtype = torch.promote_types(matrix.dtype, torch.float32) if tall else torch.float64
+        matrix = matrix.to(dtype)
+        store.append(matrix if centre is None else matrix - centre.to(dtype))
+
+    labels, tasks, offset = join_rows(others)
+    offset = offset.double() if offset is not None and offset.any() else None
+    design: Design
+    if tasks is not None:
+        matrix = torch.cat(whole).to_dense().double()
+        matrix = _with_ones(matrix) if head.bias else matrix
+        design = TaskDesign(Dense.of(matrix), matrix, tasks.long(), index, size)
+    else:
+        design = SharedDesign(_features(store, whole, head.bias is not None), index, size)
+    return AffineMap(design, offset, None if centre is None else centre.double()), labels
+
+
+def _features(store: RowStore, sparse: list[Tensor], intercept: bool) -> Features:
+    if not sparse and store.rows * store.first.shape[1] <= SMALL:
+        matrix = torch.cat([part for _, part in store])
+        return Dense.of(_with_ones(matrix) if intercept else matrix)
+    features = Sparse(torch.cat(sparse)) if sparse else Dense(store)
+    return WithIntercept(features) if intercept else features
+
+
+def _with_ones(matrix: Tensor) -> Tensor:
+    return torch.nn.functional.pad(matrix, (0, 1), value=1.0)
+
+
+def _centre(matrix: Tensor) -> Tensor | None:
+    """A shift for features far from 0, which cost digits. Any shift is exact, so a few rows decide."""
+    sample = matrix[:: max(1, len(matrix) // 32)]
+    mean = sample.mean(0)
+    return mean if (mean.square() > 9 * (sample - mean).square().mean(0)).any() else None
+
+
+def _chunks(head: Head, batches: Batches) -> Iterator[tuple[Batch, HeadInput]]:
+    """The head's inputs in chunks large enough for fast products, without the model's own inputs."""
+    widest = max(math.prod(tensor.shape[1:]) for tensor in leaves(batches.sample))
+    waiting: list[tuple[Batch, HeadInput]] = []
+    entries = 0
+    for batch, inputs in head.inputs(iter(batches), max(16, min(BACKBONE_ENTRIES // widest, 4096))):
+        waiting.append((batch._replace(args=(), kwargs={}), inputs))
+        entries += inputs.features.numel()
+        if entries >= STORED_ENTRIES:
+            yield join_rows(waiting)
+            waiting, entries = [], 0
+    if waiting:
+        yield join_rows(waiting)

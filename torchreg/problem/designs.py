@@ -1,0 +1,143 @@
+"""The Jacobian J of the outputs in the flat parameters, in the structure that the model gives it.
+
+Loss curvature W is (n, K) when the outputs do not interact, and (n, K, K) when they do.
+"""
+
+from collections.abc import Iterator
+from itertools import combinations_with_replacement
+
+import torch
+from torch import Tensor
+
+from .features import Features
+
+
+class Design:
+    size: int  # parameters
+
+    def apply(self, direction: Tensor) -> Tensor:
+        """J d, as (n, K)."""
+        raise NotImplementedError
+
+    def pull(self, gradient: Tensor) -> Tensor:
+        """J^T u, as (p,)."""
+        raise NotImplementedError
+
+    def gram(self, curvature: Tensor) -> Tensor:
+        """J^T W J."""
+        raise NotImplementedError
+
+    def diagonal(self, curvature: Tensor) -> Tensor:
+        """The diagonal of `gram` for (n, K) curvature."""
+        raise NotImplementedError
+
+    def rotated(self, matrix: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """J M for a (p, m) matrix, in chunks of shape (rows, K, m)."""
+        raise NotImplementedError
+
+
+class JacobianDesign(Design):
+    """No structure: the whole (n, K, p) tensor."""
+
+    def __init__(self, jacobian: Tensor) -> None:
+        self.jacobian, self.size = jacobian, jacobian.shape[2]
+
+    def apply(self, direction: Tensor) -> Tensor:
+        return self.jacobian @ direction
+
+    def pull(self, gradient: Tensor) -> Tensor:
+        return gradient.reshape(-1) @ self.jacobian.flatten(0, 1)
+
+    def gram(self, curvature: Tensor) -> Tensor:
+        weighted = curvature @ self.jacobian if curvature.ndim == 3 else curvature[:, :, None] * self.jacobian
+        return self.jacobian.flatten(0, 1).T @ weighted.flatten(0, 1)
+
+    def diagonal(self, curvature: Tensor) -> Tensor:
+        return curvature.reshape(-1) @ self.jacobian.flatten(0, 1).square()
+
+    def rotated(self, matrix: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        yield slice(None), self.jacobian @ matrix
+
+
+class HeadDesign(Design):
+    """A weight matrix over fixed features. `index[k]` is where row k, bias last, stands in the flat vector."""
+
+    def __init__(self, features: Features, index: Tensor, size: int) -> None:
+        self.features, self.index, self.size = features, index, size
+
+    def scatter(self, rows: Tensor) -> Tensor:
+        """A flat vector from values shaped like `index`."""
+        return rows.new_zeros(self.size).index_put_((self.index,), rows)
+
+    def row_grams(self, curvature: Tensor) -> Tensor:
+        """The diagonal blocks of `gram`, one for each row of the weight."""
+        raise NotImplementedError
+
+    def gram(self, curvature: Tensor) -> Tensor:
+        gram = curvature.new_zeros(self.size, self.size)
+        return gram.index_put_((self.index[:, :, None], self.index[:, None, :]), self.row_grams(curvature))
+
+
+class SharedDesign(HeadDesign):
+    """Every row of the weight gives one output for every example, as in `nn.Linear`."""
+
+    def apply(self, direction: Tensor) -> Tensor:
+        return self.features.times(direction[self.index].T)
+
+    def pull(self, gradient: Tensor) -> Tensor:
+        return self.scatter(self.features.transposed_times(gradient).T)
+
+    def row_grams(self, curvature: Tensor) -> Tensor:
+        if (curvature == curvature[:, :1]).all():
+            return self.features.gram(curvature[:, 0]).expand(len(self.index), -1, -1)
+        return torch.stack([self.features.gram(column) for column in curvature.T])
+
+    def gram(self, curvature: Tensor) -> Tensor:
+        if curvature.ndim == 2:
+            return super().gram(curvature)
+        count, width = self.index.shape
+        blocks = curvature.new_empty(count, width, count, width)
+        for k, j in combinations_with_replacement(range(count), 2):
+            blocks[k, :, j] = blocks[j, :, k] = self.features.gram(curvature[:, k, j])
+        flat = self.index.reshape(-1)
+        gram = curvature.new_zeros(self.size, self.size)
+        return gram.index_put_((flat[:, None], flat), blocks.view(len(flat), -1))
+
+    def diagonal(self, curvature: Tensor) -> Tensor:
+        return self.scatter(self.features.squares(curvature).T)
+
+    def rotated(self, matrix: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        for rows, chunk in self.features.rotated(matrix[self.index.T].flatten(1)):
+            yield rows, chunk.view(len(chunk), len(self.index), -1)
+
+
+class TaskDesign(HeadDesign):
+    """Each example has one output, from the row of its own task."""
+
+    def __init__(self, features: Features, matrix: Tensor, tasks: Tensor, index: Tensor, size: int) -> None:
+        """`matrix` holds the values of `features`."""
+        super().__init__(features, index, size)
+        self.matrix, self.tasks = matrix, tasks
+        self.members = tasks.argsort(stable=True).split(tasks.bincount(minlength=len(index)).tolist())
+
+    def apply(self, direction: Tensor) -> Tensor:
+        return (self.matrix * direction[self.index][self.tasks]).sum(1, keepdim=True)
+
+    def pull(self, gradient: Tensor) -> Tensor:
+        return self.scatter(self._by_task(self.matrix * gradient))
+
+    def row_grams(self, curvature: Tensor) -> Tensor:
+        parts = ((self.matrix[rows], curvature[rows]) for rows in self.members)
+        return torch.stack([(part * weights).T @ part for part, weights in parts])
+
+    def diagonal(self, curvature: Tensor) -> Tensor:
+        return self.scatter(self._by_task(self.matrix.square() * curvature))
+
+    def rotated(self, matrix: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        product = matrix.new_empty(len(self.tasks), matrix.shape[1])
+        for rows, index in zip(self.members, self.index, strict=True):
+            product[rows] = self.matrix[rows] @ matrix[index]
+        yield slice(None), product[:, None]
+
+    def _by_task(self, values: Tensor) -> Tensor:
+        return values.new_zeros(self.index.shape).index_add_(0, self.tasks, values)

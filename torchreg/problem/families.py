@@ -1,0 +1,149 @@
+"""Derivatives of the loss in the model's outputs: closed forms for the common losses, autodiff for the rest.
+
+Outputs are (..., n, K) and values (..., n). `curvature` is the diagonal of `hessian`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..layout import seeded_normal
+
+
+class Family:
+    """A mean over outputs of one function each, unless `separable` is False."""
+
+    separable = True
+
+    def values(self, outputs: Tensor, targets: Any) -> Tensor:
+        raise NotImplementedError
+
+    def gradient(self, outputs: Tensor, targets: Any) -> Tensor:
+        raise NotImplementedError
+
+    def curvature(self, outputs: Tensor, targets: Any) -> Tensor:
+        raise NotImplementedError
+
+    def hessian(self, outputs: Tensor, targets: Any) -> Tensor:
+        return torch.diag_embed(self.curvature(outputs, targets))
+
+
+def _mean(values: Tensor) -> Tensor:
+    return values.squeeze(-1) if values.shape[-1] == 1 else values.mean(-1)
+
+
+def _share(derivative: Tensor) -> Tensor:
+    return derivative if derivative.shape[-1] == 1 else derivative / derivative.shape[-1]
+
+
+class Square(Family):
+    def values(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return _mean((outputs - targets).square())
+
+    def gradient(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return (outputs - targets) * (2 / outputs.shape[-1])
+
+    def curvature(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return torch.full_like(outputs, 2 / outputs.shape[-1])
+
+
+class Logistic(Family):
+    def values(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        # With the sign folded in, a confident correct label keeps its tiny loss instead of rounding to 0.
+        upper = targets.round()
+        softplus = F.softplus(outputs * (1 - 2 * upper), threshold=40)
+        return _mean(torch.addcmul(softplus, outputs, upper - targets))
+
+    def gradient(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return _share(outputs.sigmoid() - targets)
+
+    def curvature(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return _share(outputs.sigmoid() * (-outputs).sigmoid())
+
+
+class Poisson(Family):
+    def values(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return _mean(torch.addcmul(outputs.exp(), outputs, targets, value=-1))
+
+    def gradient(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return _share(outputs.exp() - targets)
+
+    def curvature(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return _share(outputs.exp())
+
+
+class Softmax(Family):
+    """Cross-entropy with class indices of shape (n, 1)."""
+
+    separable = False
+
+    def values(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return -outputs.log_softmax(-1).gather(-1, targets.expand(*outputs.shape[:-1], 1)).squeeze(-1)
+
+    def gradient(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return outputs.softmax(-1).scatter_add(-1, targets, outputs.new_full(targets.shape, -1.0))
+
+    def curvature(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        chance = outputs.softmax(-1)
+        return chance * (1 - chance)
+
+    def hessian(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        chance = outputs.softmax(-1)
+        return torch.diag_embed(chance) - chance[:, :, None] * chance[:, None, :]
+
+
+class Autodiff(Family):
+    """Examples do not mix, so the gradient of the summed loss holds every example's own.
+
+    Plain autograd does it, because the first `torch.func.grad` costs a second of imports.
+    The results stay differentiable if `outputs` requires gradients.
+    """
+
+    def __init__(self, function: Callable[[Tensor, Any], Tensor], outputs: Tensor, targets: Any) -> None:
+        """`outputs` and `targets` are a few rows, on which the coupling of outputs is probed."""
+        self.function = function
+        self.separable = outputs.shape[1] == 1
+        if not self.separable:
+            first, second = (seeded_normal(outputs.shape, seed, outputs.device) for seed in (0, 1))
+            along_first, along_second = self._products(outputs, targets, [first, second])
+            self.separable = torch.allclose(along_first * second, along_second * first, rtol=1e-7, atol=0)
+
+    def values(self, outputs: Tensor, targets: Any) -> Tensor:
+        if outputs.ndim == 3:
+            return torch.stack([self.function(candidate, targets) for candidate in outputs])
+        return self.function(outputs, targets)
+
+    def gradient(self, outputs: Tensor, targets: Any) -> Tensor:
+        with torch.enable_grad():
+            at = self._leaf(outputs)
+            return _derivative(self.function(at, targets).sum(), at, outputs.requires_grad)
+
+    def curvature(self, outputs: Tensor, targets: Any) -> Tensor:
+        if self.separable:
+            return self._products(outputs, targets, [torch.ones_like(outputs)])[0]
+        units = torch.eye(outputs.shape[1], dtype=outputs.dtype, device=outputs.device)
+        return torch.stack([self._products(outputs, targets, [unit])[0] @ unit for unit in units], 1)
+
+    def hessian(self, outputs: Tensor, targets: Any) -> Tensor:
+        units = torch.eye(outputs.shape[1], dtype=outputs.dtype, device=outputs.device)
+        return torch.stack(self._products(outputs, targets, list(units)), 1)
+
+    def _products(self, outputs: Tensor, targets: Any, directions: list[Tensor]) -> list[Tensor]:
+        with torch.enable_grad():
+            at = self._leaf(outputs)
+            gradient = _derivative(self.function(at, targets).sum(), at, True)
+            return [_derivative((gradient * along).sum(), at, outputs.requires_grad) for along in directions]
+
+    @staticmethod
+    def _leaf(outputs: Tensor) -> Tensor:
+        # Losses written with abs and clamp have wrong derivatives at exactly 0, where fits start.
+        return (outputs + 1e-30).requires_grad_()
+
+
+def _derivative(value: Tensor, at: Tensor, differentiable: bool) -> Tensor:
+    if not value.requires_grad:
+        return torch.zeros_like(at)
+    return torch.autograd.grad(value, at, retain_graph=True, create_graph=differentiable, materialize_grads=True)[0]

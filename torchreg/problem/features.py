@@ -1,0 +1,202 @@
+"""The n x D feature matrix of an affine model, seen only through its products.
+
+Results are float64. With `fast`, the large products inside are float32.
+"""
+
+import warnings
+from collections.abc import Iterator
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from ..data.store import RowStore
+
+CHUNK_ENTRIES = 2**19  # a chunk and its products stay in the CPU's cache
+CUDA_CHUNK_ENTRIES = 2**25
+TILE = 96  # narrower tiles save more of a symmetric product, but multiply less efficiently
+
+
+def chunk_rows(columns: int, device: torch.device) -> int:
+    return max(512, (CHUNK_ENTRIES if device.type == "cpu" else CUDA_CHUNK_ENTRIES) // max(columns, 1))
+
+
+class Features:
+    rows: int
+    columns: int
+    sparse = False
+
+    def times(self, matrix: Tensor) -> Tensor:
+        """X M."""
+        raise NotImplementedError
+
+    def transposed_times(self, matrix: Tensor) -> Tensor:
+        """X^T M."""
+        raise NotImplementedError
+
+    def rotated(self, matrix: Tensor, fast: bool = False) -> Iterator[tuple[slice, Tensor]]:
+        """X M for a wide M, chunk by chunk, in the dtype of the product."""
+        raise NotImplementedError
+
+    def gram(self, weights: Tensor, fast: bool = False) -> Tensor:
+        """X^T diag(weights) X."""
+        raise NotImplementedError
+
+    def row_gram(self, scales: Tensor) -> Tensor:
+        """X diag(scales) X^T."""
+        raise NotImplementedError
+
+    def squares(self, weights: Tensor) -> Tensor:
+        """The diagonal of `gram` for each column of weights: (X * X)^T weights."""
+        raise NotImplementedError
+
+
+class Dense(Features):
+    def __init__(self, store: RowStore) -> None:
+        self.store = store
+        self.rows, self.columns, self.dtype = store.rows, store.first.shape[1], store.first.dtype
+
+    @classmethod
+    def of(cls, matrix: Tensor) -> "Dense":
+        store = RowStore(0)
+        store.append(matrix)
+        return cls(store)
+
+    def times(self, matrix: Tensor) -> Tensor:
+        matrix = matrix.to(self.dtype)
+        parts = [part @ matrix for _, part in self.store]
+        return (parts[0] if len(parts) == 1 else torch.cat(parts)).double()
+
+    def transposed_times(self, matrix: Tensor) -> Tensor:
+        matrix = matrix.to(self.dtype)
+        first, *others = ((matrix[rows].T @ part).double() for rows, part in self.store)
+        return sum(others, first).T
+
+    def rotated(self, matrix: Tensor, fast: bool = False) -> Iterator[tuple[slice, Tensor]]:
+        matrix = matrix.float() if fast else matrix
+        for rows, chunk in self.chunks(fast, max(matrix.shape)):
+            yield rows, chunk @ matrix
+
+    def gram(self, weights: Tensor, fast: bool = False) -> Tensor:
+        weights = weights.float() if fast else weights
+        total = None
+        for rows, chunk in self.chunks(fast, self.columns):
+            part = _lower_product(chunk * weights[rows, None], chunk)
+            total = part.double() if total is None else total.add_(part)
+        assert total is not None
+        return _mirrored(total)
+
+    def row_gram(self, scales: Tensor) -> Tensor:
+        parts = [part for _, part in self.store]
+        matrix = (parts[0] if len(parts) == 1 else torch.cat(parts)).double()
+        width = chunk_rows(self.rows, matrix.device)
+        total = matrix.new_zeros(self.rows, self.rows)
+        for block, block_scales in zip(matrix.split(width, 1), scales.split(width), strict=True):
+            total += _lower_product((block * block_scales).T, block.T)
+        return _mirrored(total)
+
+    def squares(self, weights: Tensor) -> Tensor:
+        first, *others = (chunk.square().T @ weights[rows] for rows, chunk in self.chunks(False, self.columns))
+        return sum(others, first)
+
+    def chunks(self, fast: bool, width: int) -> Iterator[tuple[slice, Tensor]]:
+        step = chunk_rows(width, self.store.first.device)
+        for rows, part in self.store:
+            for start in range(0, len(part), step):
+                chunk = part[start : start + step]
+                where = slice(rows.start + start, rows.start + start + len(chunk))
+                yield where, chunk.float() if fast else chunk.double()
+
+
+def _lower_product(left: Tensor, right: Tensor) -> Tensor:
+    """left^T right, of which only the lower triangle is certain to be filled."""
+    size = left.shape[1]
+    tiles = min(size // TILE, 8)
+    if tiles < 2:
+        return left.T @ right
+    product = left.new_zeros(size, size)
+    for start, stop in pairwise(size * tile // tiles for tile in range(tiles + 1)):
+        product[start:, start:stop] = left[:, start:].T @ right[:, start:stop]
+    return product
+
+
+def _mirrored(lower: Tensor) -> Tensor:
+    return lower if len(lower) < 2 * TILE else lower.tril().add_(lower.tril(-1).T)
+
+
+class Sparse(Features):
+    """Held as CSR twice, since the product with a transposed CSR matrix is slow."""
+
+    sparse = True
+
+    def __init__(self, coo: Tensor) -> None:
+        self.rows, self.columns = coo.shape
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+            self._matrix = coo.double().coalesce().to_sparse_csr()
+            self._transpose = coo.double().t().coalesce().to_sparse_csr()
+
+    def times(self, matrix: Tensor) -> Tensor:
+        return _sparse_product(self._matrix, matrix)
+
+    def transposed_times(self, matrix: Tensor) -> Tensor:
+        return _sparse_product(self._transpose, matrix)
+
+    def rotated(self, matrix: Tensor, fast: bool = False) -> Iterator[tuple[slice, Tensor]]:
+        starts, columns, values = self._matrix.crow_indices(), self._matrix.col_indices(), self._matrix.values()
+        step = chunk_rows(matrix.shape[1], matrix.device)
+        for start in range(0, self.rows, step):
+            pointers = starts[start : start + step + 1]
+            held = slice(*pointers[[0, -1]].tolist())
+            chunk = _csr(pointers - pointers[0], columns[held], values[held], self.columns)
+            yield slice(start, start + len(chunk)), chunk @ matrix
+
+    def gram(self, weights: Tensor, fast: bool = False) -> Tensor:
+        return (_scaled(self._transpose, weights[self._transpose.col_indices()]) @ self._matrix).to_dense()
+
+    def row_gram(self, scales: Tensor) -> Tensor:
+        return (_scaled(self._matrix, scales[self._matrix.col_indices()]) @ self._transpose).to_dense()
+
+    def squares(self, weights: Tensor) -> Tensor:
+        return _sparse_product(_scaled(self._transpose, self._transpose.values()), weights)
+
+
+def _sparse_product(csr: Tensor, matrix: Tensor) -> Tensor:
+    return (csr @ matrix[:, 0].contiguous())[:, None] if matrix.shape[1] == 1 else csr @ matrix.contiguous()
+
+
+def _csr(starts: Tensor, columns: Tensor, values: Tensor, width: int) -> Tensor:
+    shape = (len(starts) - 1, width)
+    return torch.sparse_csr_tensor(starts, columns, values, shape, device=values.device, check_invariants=False)
+
+
+def _scaled(csr: Tensor, factors: Tensor) -> Tensor:
+    return _csr(csr.crow_indices(), csr.col_indices(), csr.values() * factors, csr.shape[1])
+
+
+class WithIntercept(Features):
+    """A last column of ones, without a copy of the data."""
+
+    def __init__(self, inner: Features) -> None:
+        self.inner = inner
+        self.rows, self.columns, self.sparse = inner.rows, inner.columns + 1, inner.sparse
+
+    def times(self, matrix: Tensor) -> Tensor:
+        return self.inner.times(matrix[:-1]) + matrix[-1]
+
+    def transposed_times(self, matrix: Tensor) -> Tensor:
+        return torch.cat([self.inner.transposed_times(matrix), matrix.sum(0, keepdim=True)])
+
+    def rotated(self, matrix: Tensor, fast: bool = False) -> Iterator[tuple[slice, Tensor]]:
+        for rows, chunk in self.inner.rotated(matrix[:-1], fast):
+            yield rows, chunk.add_(matrix[-1].to(chunk.dtype))
+
+    def gram(self, weights: Tensor, fast: bool = False) -> Tensor:
+        border = self.transposed_times(weights[:, None])
+        return torch.cat([torch.cat([self.inner.gram(weights, fast), border[:-1].T]), border], 1)
+
+    def row_gram(self, scales: Tensor) -> Tensor:
+        return self.inner.row_gram(scales[:-1]).add_(scales[-1])
+
+    def squares(self, weights: Tensor) -> Tensor:
+        return torch.cat([self.inner.squares(weights), weights.sum(0, keepdim=True)])

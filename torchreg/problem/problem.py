@@ -1,0 +1,104 @@
+"""A model on a data set, and a point in its parameter space."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from ..layout import Layout
+from .designs import Design
+from .families import Autodiff
+from .losses import Losses
+
+
+class OutputMap(Protocol):
+    """The (n, K) outputs as a function of the flat float64 parameters."""
+
+    @property
+    def affine(self) -> bool: ...
+
+    def outputs(self, theta: Tensor) -> Tensor: ...
+
+    def design(self, theta: Tensor) -> Design:
+        """The Jacobian at `theta`."""
+
+    def pull(self, theta: Tensor, gradient: Tensor) -> Tensor:
+        """J^T u, without forming J."""
+
+    def bend(self, theta: Tensor, gradient: Tensor) -> Tensor | None:
+        """sum_i u_i . f_i'', the part of the Hessian that Gauss-Newton leaves out; None if it is zero."""
+
+    def to_model(self, theta: Tensor) -> Tensor:
+        """The model's own parameters, if the map works in other coordinates."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    layout: Layout
+    map: OutputMap
+    losses: Losses
+    n: int
+    start: Tensor
+    groups: Tensor | None = None  # ids from 0 up
+
+    def at(self, theta: Tensor) -> "Point":
+        return Point(self, theta, self.map.outputs(theta))
+
+    def reweighted(self, factors: Tensor) -> "Problem":
+        return replace(self, losses=self.losses.reweighted(factors))
+
+
+class Point:
+    """Parameters with their outputs. Derivatives are taken when they are first read."""
+
+    def __init__(self, problem: Problem, theta: Tensor, outputs: Tensor) -> None:
+        self.problem, self.theta, self.outputs = problem, theta, outputs
+
+    @cached_property
+    def values(self) -> Tensor:
+        return self.problem.losses.values(self.outputs)
+
+    @cached_property
+    def gradient(self) -> Tensor:
+        """u: the loss's gradient in each example's outputs."""
+        return self.problem.losses.gradient(self.outputs)
+
+    @cached_property
+    def curvature(self) -> Tensor:
+        """The diagonal of W, the loss's Hessian in each example's outputs, kept positive."""
+        losses = self.problem.losses
+        curvature = losses.curvature(self.outputs)
+        if not isinstance(losses.family, Autodiff):
+            return curvature
+        # A robust loss is flat or concave far from its target, where a Newton step would have no length.
+        floor = 1e-6 * self.curvature_unit
+        return curvature.maximum(floor if losses.weights is None else floor * losses.weights[:, None])
+
+    @cached_property
+    def curvature_unit(self) -> Tensor:
+        """The curvature of a parabola with the losses' typical value and slope."""
+        return (self.gradient.square().mean() / self.values.abs().mean()).nan_to_num(1.0, 1.0)
+
+    @cached_property
+    def hessian(self) -> Tensor:
+        """W as designs take it: (n, K) if the loss is separable, else (n, K, K)."""
+        losses = self.problem.losses
+        if losses.family.separable:
+            return self.curvature
+        hessian = losses.hessian(self.outputs)
+        if isinstance(losses.family, Autodiff):
+            hessian = hessian + torch.diag_embed(self.curvature - hessian.diagonal(dim1=1, dim2=2))
+        return hessian
+
+    @cached_property
+    def design(self) -> Design:
+        return self.problem.map.design(self.theta)
+
+    def stepped(self, step: Tensor, change: Tensor | None = None) -> "Point":
+        """The point at `theta + step`. An affine model adds `change`, J step, to the outputs."""
+        if not self.problem.map.affine:
+            return self.problem.at(self.theta + step)
+        change = self.design.apply(step) if change is None else change
+        return Point(self.problem, self.theta + step, self.outputs + change)

@@ -1,0 +1,1 @@
+"""What is penalised, and how the penalty's derivatives are structured."""

@@ -1,0 +1,63 @@
+"""The two classes that a new regularizer implements."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..data.batches import Batches
+from ..layout import Layout
+from .terms import Differentiated, Term
+
+
+@dataclass(frozen=True)
+class Posterior:
+    """The fit read as a Gaussian posterior with covariance `dispersion * A^-1`, for setting many strengths."""
+
+    theta: Tensor
+    dispersion: Tensor  # (p,): the noise level of the output that each parameter serves
+    variances: Callable[[], Tensor]  # the diagonal of A^-1
+    covariance_sum: Callable[[Tensor], Tensor]  # the sum of A^-1[row, row] over the rows of an index
+
+
+class Penalty:
+    """A regularizer bound to a model. Only `value` must be written; the rest adds speed or structure."""
+
+    name = "penalty"
+    shape: tuple[int, ...] = ()  # of its strength
+    labels: tuple[str, ...] = ()  # of the entries of a vector strength
+    auxiliary = False  # its strength is learned and stored, but left out of `result.strength`
+
+    def __init__(self, layout: Layout, parameters: tuple[str, ...]) -> None:
+        self.layout, self.parameters = layout, parameters
+
+    def value(self, parameters: Mapping[str, Tensor], strength: Tensor) -> Tensor:
+        """sum_j strength_j r_j(parameters), differentiable in both."""
+        raise NotImplementedError
+
+    def prepare(self, batches: Batches) -> None:
+        """Called before each fit, to check itself or to read the training data."""
+
+    def unit(self) -> Tensor:
+        """The strength that stands for the plain number 1."""
+        return torch.ones(self.shape, dtype=torch.float64, device=self.layout.device)
+
+    def term(self, strength: Tensor) -> Term:
+        return Differentiated(lambda theta: self.value(self.layout.unflatten(theta), strength))
+
+    def reshaped(self, strength: Tensor, posterior: Posterior) -> Tensor:
+        """One step towards the relative sizes, among its own strengths, that the evidence supports."""
+        return strength
+
+    def summary(self, strength: Tensor) -> Tensor:
+        """One number for the overall size of a strength."""
+        sizes = strength.diagonal() if strength.ndim == 2 else strength
+        return sizes.log().mean().exp() if strength.ndim else strength
+
+
+class Regularizer:
+    """What the user writes, before any model is known."""
+
+    def bind(self, layout: Layout) -> list[Penalty]:
+        raise NotImplementedError

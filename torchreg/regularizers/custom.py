@@ -1,0 +1,85 @@
+"""A user's function of the named parameters as a regularizer."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..data.batches import Batches
+from ..errors import InputError
+from ..layout import Layout
+from .base import Penalty, Regularizer
+from .patterns import suggestion
+from .terms import Differentiated, Term
+
+PenaltyFunction = Callable[[dict[str, Tensor]], Tensor]
+
+
+@dataclass(frozen=True)
+class Custom(Regularizer):
+    function: PenaltyFunction
+
+    def bind(self, layout: Layout) -> list[Penalty]:
+        return [CustomPenalty(self.function, layout)]
+
+
+class CustomPenalty(Penalty):
+    def __init__(self, function: PenaltyFunction, layout: Layout) -> None:
+        super().__init__(layout, ())
+        self.function, self.separable = function, False
+        self.frozen = {name: value for name, value in layout.model.named_parameters() if not value.requires_grad}
+        self._dtype = torch.float64
+        try:
+            self._probe()
+        except RuntimeError:  # it multiplies by tensors of the model's own dtype
+            self._dtype = layout.dtype
+        gradients = layout.unflatten(self._probe())
+        self.parameters = tuple(name for name, gradient in gradients.items() if gradient.any())
+        if not self.parameters:
+            raise InputError("No parameter is penalised: the regularizer does not depend on a trained parameter.")
+
+    def value(self, parameters: Mapping[str, Tensor], strength: Tensor) -> Tensor:
+        return strength * self.function(self.frozen | dict(parameters)).reshape(())
+
+    def term(self, strength: Tensor) -> Term:
+        return self._term(strength, self.separable)
+
+    def prepare(self, batches: Batches) -> None:
+        term = self._term(self.unit(), False)
+        at, first, second = (self.layout.noise(seed) for seed in range(3))
+        step = 1e-13 if self._dtype == torch.float64 else 1e-6
+        # Across a kink the gradient jumps by as much over a tiny step as over a wide one.
+        for point, tiny in ((torch.zeros_like(at), 1e-15), (self.layout.read(), step)):
+            narrow, wide = (
+                (term.gradient(point + size * first) - term.gradient(point - size * first)).norm()
+                for size in (tiny, 1e3 * tiny)
+            )
+            if narrow > 0.5 * wide and wide > 1e-3 * term.gradient(at).norm():
+                raise InputError(
+                    "The regularizer is not smooth: its gradient jumps, as that of an L1 or unsquared norm does. "
+                    "Round the corner, for example (w.square() + 1e-4).sqrt().sum() for w.abs().sum()."
+                )
+        along_first, along_second = term.product(at, first), term.product(at, second)
+        self.separable = torch.allclose(along_first * second, along_second * first, rtol=1e-5, atol=0)
+
+    def _term(self, strength: Tensor, separable: bool) -> Differentiated:
+        def function(theta: Tensor) -> Tensor:
+            return self.value(self.layout.unflatten(theta.to(self._dtype)), strength)
+
+        return Differentiated(function, separable)
+
+    def _probe(self) -> Tensor:
+        with torch.inference_mode(False), torch.enable_grad():
+            at = self.layout.noise(0).requires_grad_()
+            try:
+                value = self.function(self.frozen | self.layout.unflatten(at.to(self._dtype)))
+            except KeyError as error:
+                name = str(error.args[0])
+                hint = suggestion(name, self.layout.trained)
+                raise InputError(f"The regularizer reads {name!r}, which is not a parameter. {hint}") from error
+            if not isinstance(value, Tensor) or value.numel() != 1:
+                raise InputError("The regularizer must return one number, as a tensor. Sum over the entries.")
+            if not value.requires_grad:
+                return torch.zeros_like(at)
+            return torch.autograd.grad(value, at, materialize_grads=True)[0]

@@ -1,0 +1,52 @@
+"""Choose parameters by name."""
+
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+
+from ..errors import InputError
+from ..layout import Layout
+
+Patterns = str | Sequence[str]
+
+
+def is_bias(name: str) -> bool:
+    return "bias" in name.rpartition(".")[2].split("_")
+
+
+def as_list(patterns: Patterns) -> list[str]:
+    return [patterns] if isinstance(patterns, str) else list(patterns)
+
+
+def matching(layout: Layout, patterns: Patterns) -> list[str]:
+    """Trained parameters that a shell-style pattern names, or whose module it names."""
+    names = [name for name, _ in layout.model.named_parameters(remove_duplicate=False)]
+    chosen = set()
+    for pattern in as_list(patterns):
+        found = [name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")]
+        if not found:
+            raise InputError(f"No parameter matches {pattern!r}. {suggestion(pattern, names)}")
+        chosen |= {id(layout.model.get_parameter(name)) for name in found}
+    return [name for name, parameter in layout.trained.items() if id(parameter) in chosen]
+
+
+def selected(layout: Layout, params: Patterns | None, exclude: Patterns | None) -> tuple[str, ...]:
+    """Biases are exempt unless a pattern in `params` says "bias", or `exclude` is empty."""
+    names = list(layout.trained) if params is None else matching(layout, params)
+    exempt = set(matching(layout, exclude or []))
+    if exclude is None or exclude:
+        wanted = matching(layout, [pattern for pattern in as_list(params or []) if "bias" in pattern])
+        exempt |= {name for name in names if is_bias(name) and name not in wanted}
+    names = [name for name in names if name not in exempt]
+    if not names:
+        raise InputError(
+            "No parameter is penalised: those chosen are all frozen, excluded or biases. "
+            "Change params= or exclude=; exclude=() penalises biases too."
+        )
+    return tuple(names)
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    known = list(known)
+    close = get_close_matches(word, known, n=3)
+    return f"Did you mean {' or '.join(map(repr, close))}?" if close else f"Known: {', '.join(known[:12])}."

@@ -1,0 +1,90 @@
+"""Minimise a dear, smooth function of one log strength, which may have its infimum at either end."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ..result import Status
+
+LONGEST_STEP = 3.0
+GROWTH = 2.5
+MOST_EVALUATIONS = 40
+GOLDEN = 0.382
+
+
+@dataclass(frozen=True)
+class Precision:
+    position: float  # in log strength
+    gain: float  # a smaller predicted fall in the score is not worth a refit
+    flat: float  # a smaller fall over a longest step means that the end has been reached
+
+
+def vertex(points: list[tuple[float, float]]) -> tuple[float, float] | None:
+    """Where the parabola through three points is lowest, and its second derivative; None unless convex."""
+    (a, at_a), (b, at_b), (c, at_c) = sorted(points)
+    left, right = (at_b - at_a) / (b - a), (at_c - at_b) / (c - b)
+    bend = 2 * (right - left) / (c - a)
+    return ((a + b) / 2 - left / bend, bend) if 0 < bend < math.inf else None
+
+
+def minimise(
+    evaluate: Callable[[float], float],
+    seen: dict[float, float],
+    step: float,
+    bounds: tuple[float, float],
+    precision: Precision,
+) -> Status:
+    """Walk downhill from the best of `seen` in growing steps, then close in with parabolas. Fills `seen`."""
+    while len(seen) < MOST_EVALUATIONS:
+        points = sorted(seen.items())
+        place = min(range(len(points)), key=lambda at: points[at][1])
+        best = points[place][0]
+        if 0 < place < len(points) - 1:
+            following, last = _inside(points, place, precision)
+            if following is not None:
+                seen[following] = evaluate(following)
+            if last:
+                return Status.CONVERGED
+            continue
+        upward = place == len(points) - 1
+        inward = points[::-1] if upward else points
+        if (best >= bounds[1] if upward else best <= bounds[0]) or _levelled(inward, precision):
+            return Status.AT_INFINITY if upward else Status.AT_ZERO
+        following = min(best + step, bounds[1]) if upward else max(best - step, bounds[0])
+        seen[following] = evaluate(following)
+        if seen[following] < seen[best]:
+            step = min(GROWTH * step, LONGEST_STEP)
+    return Status.NOT_CONVERGED
+
+
+def _levelled(inward: list[tuple[float, float]], precision: Precision) -> bool:
+    if len(inward) < 3 or abs(inward[0][0] - inward[1][0]) < 2:
+        return False
+    last, before = inward[1][1] - inward[0][1], inward[2][1] - inward[1][1]
+    return last <= precision.flat and last <= max(before, 1e-3 * precision.flat)
+
+
+def _inside(points: list[tuple[float, float]], place: int, precision: Precision) -> tuple[float | None, bool]:
+    """The next position within the bracket, if any, and whether it is the last."""
+    (low, at_low), (best, at_best), (high, at_high) = points[place - 1 : place + 2]
+    if high - low < precision.position or max(at_low, at_high) - at_best <= 1e-3 * precision.gain:
+        return None, True
+    wider = high - best if high - best > best - low else low - best
+    nearest = sorted(points, key=lambda point: abs(point[0] - best))[:3]
+    found = vertex(nearest)
+    if found is None or not low < found[0] < high:
+        nearest = points[place - 1 : place + 2]
+        found = vertex(nearest)
+    if found is None:
+        return best + GOLDEN * wider, False
+    target, bend = found
+    distance = abs(target - best)
+    # The score bends on a scale of about 1 in log strength, which bounds the parabola's own error.
+    doubt = 0.3 * math.prod(abs(position - best) for position, _ in nearest if position != best)
+    if doubt < 1 and bend * (distance + doubt) ** 2 / 2 < precision.gain:
+        return None, True
+    if distance + doubt < precision.position:
+        return (target if distance > 0.1 * precision.position else None), True
+    if distance < 0.3 * min(doubt, 1) or min(target - low, high - target) < 0.01 * precision.position:
+        return best + math.copysign(min(max(doubt, precision.position), GOLDEN * abs(wider)), wider), False
+    return target, False

@@ -1,0 +1,135 @@
+"""`method="auto"` and `method="fixed"` on a problem whose fits torchreg makes itself."""
+
+import math
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ..curvature.choose import choose_form
+from ..errors import FitError, InputError
+from ..problem.problem import Point, Problem
+from ..regularizers.penalties import Penalties, Strengths
+from ..report import Reporter
+from ..result import CurvePoint, Result, Status, Terms
+from .scorers import Folds, OneStep, Scorer, Trial
+from .search import Search
+from .start import starting_strengths
+
+FOLDS = 5
+ENOUGH_HELD_OUT = 1500  # rows; fewer folds are fitted if they already hold so many
+PLENTY_HELD_OUT = 10_000
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What any method hands back to the wrapper. `theta` is in the model's own coordinates."""
+
+    theta: Tensor
+    strengths: Strengths
+    result: Result
+
+
+def auto(problem: Problem, penalties: Penalties, reporter: Reporter, limit: int) -> Outcome:
+    if (problem.n if problem.groups is None else int(problem.groups.max()) + 1) < 2:
+        raise InputError("Learning a strength takes at least two examples, or two groups if groups= is given.")
+    start = starting_point(problem)
+    strengths, spread = starting_strengths(start, penalties)
+    search = Search(choose_scorer(start, penalties, strengths, limit), penalties, start, reporter)
+    trial, status = search.scale(strengths, spread=spread)
+    if penalties.entries > 1:
+        trial, status = search.scale((trial := search.balance(trial)).strengths, trial)
+    if any(math.prod(item.shape) > 1 for item in penalties):
+        if status is not Status.CONVERGED:  # at either end the evidence says nothing about relative sizes
+            trial = search.evaluate(strengths, trial)
+        trial, status = search.scale((trial := search.reshape(trial)).strengths, trial)
+    return conclude(search, trial, status, "auto")
+
+
+def fixed(problem: Problem, penalties: Penalties, strengths: Strengths, reporter: Reporter, limit: int) -> Outcome:
+    start = starting_point(problem)
+    search = Search(choose_scorer(start, penalties, strengths, limit, once=True), penalties, start, reporter)
+    return conclude(search, search.evaluate(strengths, None), Status.CONVERGED, "fixed")
+
+
+def starting_point(problem: Problem) -> Point:
+    """Zero for an affine model, unless the loss has a pole there; else the model's own weights."""
+    point = problem.at(problem.start)
+    if problem.map.affine and not point.gradient.abs().max() < 1e15 * (1 + point.values.abs().max()):
+        point = problem.at(problem.layout.read())
+    if not point.values.isfinite().all():
+        raise FitError(
+            f"The loss is not finite for row {int((~point.values.isfinite()).nonzero()[0])} at the starting weights. "
+            "Check that the model's outputs and the targets lie where the loss is defined."
+        )
+    return point
+
+
+def choose_scorer(start: Point, penalties: Penalties, strengths: Strengths, limit: int, once: bool = False) -> Scorer:
+    term = penalties.term(strengths)
+    form = choose_form(start, term, limit)
+    if form.exact and not (term.reads_data and start.problem.groups is not None):
+        return OneStep(start, penalties, form)
+    n = start.problem.n
+    folds = max(FOLDS, n // PLENTY_HELD_OUT)
+    return Folds(start, penalties, term, limit, folds, 1 if once else math.ceil(ENOUGH_HELD_OUT * folds / n))
+
+
+def conclude(search: Search, trial: Trial, status: Status, method: str) -> Outcome:
+    if not math.isfinite(trial.risk):
+        raise FitError("The fit diverged: its estimated risk is not finite at any strength. Rescale the inputs.")
+    if search.reporter.writer is not None and search.reporter.steps[-1].risk != trial.risk:
+        search.record(trial)  # a dashboard's last value is the answer
+    point, converged = search.scorer.final_fit(trial)
+    return outcome(
+        point,
+        search.penalties,
+        trial.strengths,
+        search.reporter,
+        risk=trial.risk,
+        risk_error=trial.risk_error,
+        terms=search.scorer.terms(trial),
+        status=status if converged else Status.NOT_CONVERGED,
+        curve=tuple(search.curve),
+        method=method,
+        curvature=trial.curvature.name,
+        score=search.scorer.name,
+    )
+
+
+def outcome(
+    point: Point,
+    penalties: Penalties,
+    strengths: Strengths,
+    reporter: Reporter,
+    *,
+    risk: float,
+    risk_error: float,
+    terms: Terms | None,
+    status: Status,
+    curve: tuple[CurvePoint, ...],
+    method: str,
+    curvature: str,
+    score: str,
+    plugin_strength: Tensor | None = None,
+) -> Outcome:
+    problem = point.problem
+    shown = [strength.to(penalties.dtype) for strength in strengths]
+    result = Result(
+        strength=penalties.public(shown),
+        strength_by_name=penalties.by_name(shown),
+        risk=risk,
+        risk_error=risk_error,
+        training_loss=float(point.values.mean()),
+        terms=terms,
+        status=status,
+        history=tuple(reporter.steps),
+        curve=curve,
+        penalised=penalties.parameters,
+        n=problem.n,
+        method=method,
+        path="affine" if problem.map.affine else "general",
+        curvature=curvature,
+        score=score,
+        plugin_strength=plugin_strength,
+    )
+    return Outcome(problem.map.to_model(point.theta), strengths, result)

@@ -1,0 +1,186 @@
+"""Two estimates of the risk at given strengths: one Newton step per example, or real refits on folds."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from ..curvature.base import Curvature, Form, Purpose
+from ..curvature.choose import choose_form
+from ..problem.problem import Point
+from ..refit import Fit, refit
+from ..regularizers.penalties import Penalties, Strengths
+from ..regularizers.terms import Term
+from ..result import Terms
+from .folds import assign_folds
+
+NUDGE = 1e-3  # in log strength, for the slope of the one-step score
+FOLD_NUDGE = 0.2  # refits are less exact, so their difference needs a longer step
+FOLD_TOLERANCE, FINAL_TOLERANCE = 1e-6, 1e-8
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A fit and its score. `left_out` holds the outputs that each example got when it was not trained on."""
+
+    strengths: Strengths
+    point: Point
+    curvature: Curvature
+    left_out: Point
+    converged: bool
+    risk: float
+    risk_error: float
+    training_loss: float
+    scored: Tensor | None = None  # the rows that were held out, if not all
+
+    @cached_property
+    def dispersion(self) -> Tensor:
+        """For each output, the factor that turns the loss into a negative log-likelihood: 2 sigma^2 for MSE."""
+        rows = slice(None) if self.scored is None else self.scored
+        other = self.point.gradient if self.scored is None else self.left_out.gradient
+        spread = (self.left_out.gradient * other)[rows].abs().sum(0)
+        curvature = (self.point if self.scored is None else self.left_out).curvature[rows].sum(0)
+        if not self.point.problem.losses.family.separable:
+            return (spread.sum() / curvature.sum()).expand_as(spread)
+        return spread / curvature
+
+
+def _summarise(values: Tensor, training_loss: Tensor, groups: Tensor | None) -> list[float]:
+    """The mean, its standard error with dependent examples clustered, and the training loss."""
+    mean = values.mean()
+    deviations = values - mean
+    if groups is not None:
+        deviations = deviations.new_zeros(int(groups.max()) + 1).index_add_(0, groups, deviations)
+    error = deviations.norm() * math.sqrt(len(deviations) / max(len(deviations) - 1, 1)) / len(values)
+    return torch.stack([mean.nan_to_num(math.inf, math.inf), error, training_loss]).tolist()
+
+
+class Scorer:
+    name: str
+    costly: bool
+
+    def __call__(self, strengths: Strengths, near: Trial | None, scan: bool = False) -> Trial:
+        """Refit, starting from `near`, and score."""
+        raise NotImplementedError
+
+    def slope(self, trial: Trial, entry: int) -> float:
+        """Of the score, in the log strength of one regularizer."""
+        raise NotImplementedError
+
+    def terms(self, trial: Trial) -> Terms | None:
+        return None
+
+    def final_fit(self, trial: Trial) -> Fit:
+        """The fit on all the data."""
+        return Fit(trial.point, trial.converged)
+
+
+def _one_scaled(penalties: Penalties, trial: Trial, entry: int, factor: float, others: float) -> Strengths:
+    return penalties.scaled(trial.strengths, [factor if at == entry else others for at in range(penalties.entries)])
+
+
+class OneStep(Scorer):
+    """mean_i loss(f_i + shift_i): exact leave-one-out for least squares with a quadratic penalty."""
+
+    def __init__(self, start: Point, penalties: Penalties, form: Form) -> None:
+        self.start, self.penalties, self.form, self.costly = start, penalties, form, form.costly
+        self.name = f"one-step leave-one-{'out' if start.problem.groups is None else 'group-out'}"
+
+    def __call__(self, strengths: Strengths, near: Trial | None, scan: bool = False) -> Trial:
+        term = self.penalties.term(strengths)
+        point, converged = refit(near.point if near else self.start, term, self.form)
+        curvature = self.form(point, term, Purpose.SCAN if scan else Purpose.SCORE)
+        left_out = Point(point.problem, point.theta, point.outputs + curvature.shifts())
+        risk, error, training_loss = _summarise(left_out.values, point.values.mean(), point.problem.groups)
+        self._latest = curvature
+        return Trial(strengths, point, curvature, left_out, converged, risk, error, training_loss)
+
+    def slope(self, trial: Trial, entry: int) -> float:
+        moving = self.penalties.term(_one_scaled(self.penalties, trial, entry, 1.0, 0.0))
+        raised = self.penalties.term(_one_scaled(self.penalties, trial, entry, 1 + NUDGE, 1.0))
+        return float(self._score(self._nudged(trial, moving), raised) - self._base(trial)) / NUDGE
+
+    def terms(self, trial: Trial) -> Terms:
+        """Raise the strength a little in one place at a time: in A, in the gradient that leaves with an
+        example, and in the fit."""
+        point, term = trial.point, self.penalties.term(trial.strengths)
+        raised = self.penalties.term(self.penalties.scaled(trial.strengths, 1 + NUDGE))
+        base, moved = self._base(trial), self._nudged(trial, term)
+        stiffer = self._score(point, raised)
+        cross = self._score(point, _WithLeavingOf(term, raised)) if term.reads_data else base
+        bias = (point.gradient * (moved.outputs - point.outputs)).sum() / point.problem.n
+        parts = [bias, stiffer - cross, self._score(moved, raised) - stiffer - bias, cross - base]
+        return Terms(*(torch.stack(parts) / NUDGE).tolist())
+
+    def _nudged(self, trial: Trial, moving: Term) -> Point:
+        return trial.point.stepped(-NUDGE * trial.curvature.solve(moving.gradient(trial.point.theta)))
+
+    def _base(self, trial: Trial) -> Tensor:
+        if trial.curvature is self._latest or not self.costly:
+            return trial.left_out.values.mean()
+        # The form may have changed its basis since, and a difference needs both scores from the same one.
+        return self._score(trial.point, self.penalties.term(trial.strengths))
+
+    def _score(self, point: Point, term: Term) -> Tensor:
+        shifts = self.form(point, term, Purpose.SCORE).shifts()
+        return point.problem.losses.values(point.outputs + shifts).mean()
+
+
+class _WithLeavingOf(Term):
+    """One term's Hessian with another's per-example gradients."""
+
+    reads_data = True
+
+    def __init__(self, term: Term, other: Term) -> None:
+        self.hessian = term.hessian  # type: ignore[method-assign]
+        self.example_gradients = other.example_gradients  # type: ignore[method-assign]
+
+
+class Folds(Scorer):
+    """Real refits that give the held-out rows zero weight, for where one step is too dear or too little."""
+
+    def __init__(self, start: Point, penalties: Penalties, term: Term, limit: int, folds: int, used: int) -> None:
+        """The rows are cut into `folds` parts, of which the first `used` are held out in turn."""
+        self.start, self.penalties, self.limit = start, penalties, limit
+        fold_of = assign_folds(start, folds)
+        self.held = [fold_of == fold for fold in range(min(used, int(fold_of.max()) + 1))]
+        self.scored = (fold_of < used).nonzero()[:, 0]
+        self.points = [self._without(start, held) for held in self.held]
+        self.forms = [choose_form(point, term, limit // len(self.held)) for point in self.points]
+        self.costly = True
+        self.name = f"{len(self.held)} held-out fold{'s' * (len(self.held) > 1)} of {int(fold_of.max()) + 1}"
+
+    def __call__(self, strengths: Strengths, near: Trial | None, scan: bool = False) -> Trial:
+        problem, whole = self.start.problem, self.penalties.term(strengths)
+        outputs, converged, training = self.start.outputs.clone(), True, []
+        for fold, (held, form) in enumerate(zip(self.held, self.forms, strict=True)):
+            term, point = whole.on_rows((~held).double()), self.points[fold]
+            if near is not None and len(self.held) == 1:
+                point = self._without(near.point, held)
+            point, fitted = refit(point, term, form, FOLD_TOLERANCE)
+            self.points[fold], converged = point, converged and fitted
+            outputs[held] = point.outputs[held]
+            training.append(point.values.sum() / (~held).sum())
+        left_out = Point(problem, point.theta, outputs)
+        groups = None if problem.groups is None else problem.groups[self.scored].unique(return_inverse=True)[1]
+        risk, error, training_loss = _summarise(left_out.values[self.scored], torch.stack(training).mean(), groups)
+        fit = Point(problem, point.theta, point.outputs)
+        curvature = form(point, term, Purpose.STEP)
+        return Trial(strengths, fit, curvature, left_out, converged, risk, error, training_loss, self.scored)
+
+    def slope(self, trial: Trial, entry: int) -> float:
+        above, below = (
+            self(_one_scaled(self.penalties, trial, entry, math.exp(step), 1.0), trial).risk
+            for step in (FOLD_NUDGE, -FOLD_NUDGE)
+        )
+        return (above - below) / (2 * FOLD_NUDGE)
+
+    def final_fit(self, trial: Trial) -> Fit:
+        term = self.penalties.term(trial.strengths)
+        form = choose_form(trial.point, term, self.limit)
+        return refit(trial.point, term, form, None if form.exact else FINAL_TOLERANCE)
+
+    def _without(self, point: Point, held: Tensor) -> Point:
+        return Point(self.start.problem.reweighted((~held).double()), point.theta, point.outputs)

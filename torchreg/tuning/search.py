@@ -1,0 +1,142 @@
+"""The search over strengths: their overall scale by the score, their relative sizes by the evidence."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+from ..problem.designs import SharedDesign
+from ..problem.problem import Point
+from ..regularizers.base import Posterior
+from ..regularizers.penalties import Penalties, Strengths
+from ..report import Reporter
+from ..result import CurvePoint, Status, Step
+from .line import Precision, minimise
+from .scan import WIDEST, scan
+from .scorers import Scorer, Trial
+
+MOST_RESHAPES, RESHAPED = 15, 0.03  # steps, and the change in the fit (in standard errors) that ends them
+DAMPING = 0.7  # all groups move at once, and correlated ones would overshoot
+BALANCE_WIDTH = 3.0  # of the Gaussian pull between the log strengths of a dict's regularizers
+
+
+class Search:
+    def __init__(self, scorer: Scorer, penalties: Penalties, start: Point, reporter: Reporter) -> None:
+        self.scorer, self.penalties, self.start, self.reporter = scorer, penalties, start, reporter
+        self.curve: list[CurvePoint] = []
+
+    def evaluate(self, strengths: Strengths, near: Trial | None, scan: bool = False) -> Trial:
+        trial = self.scorer(strengths, near, scan)
+        self.record(trial)
+        return trial
+
+    def record(self, trial: Trial) -> None:
+        logged = self.reporter.writer is not None
+        terms = self.scorer.terms(trial) if logged else None
+        step = Step(self.penalties.public(trial.strengths), trial.risk, trial.training_loss, terms)
+        self.reporter.step(step, self.penalties.by_name(trial.strengths) if logged else {})
+
+    def scale(
+        self, strengths: Strengths, near: Trial | None = None, spread: Sequence[float] = ()
+    ) -> tuple[Trial, Status]:
+        """The best common multiple of `strengths`. Without a scan, the log factors `spread` are tried too."""
+        best = latest = first = self.evaluate(strengths, near, scan=True)
+        positions = {"best": 0.0, "latest": 0.0}
+        points = [(0.0, first.risk, first.risk_error)]
+
+        def evaluate(position: float) -> float:
+            nonlocal best, latest
+            closer = abs(position - positions["latest"]) < abs(position - positions["best"])
+            latest = self.evaluate(self.penalties.scaled(strengths, math.exp(position)), latest if closer else best)
+            positions["latest"] = position
+            points.append((position, latest.risk, latest.risk_error))
+            if latest.risk < best.risk:
+                best, positions["best"] = latest, position
+            return latest.risk
+
+        precision = self._precision(first)
+        seen, status, step = {0.0: first.risk}, None, 1.0
+        bounds = (min(spread, default=0) - WIDEST, max(spread, default=0) + math.log(first.point.problem.n) + WIDEST)
+        exact = first.point.curvature.equal(self.start.curvature)
+        found = scan(first.curvature, self.start.theta.device, exact, 1 if self.scorer.costly else 2 * exact)
+        if found is None:
+            seen |= {position: evaluate(position) for position in spread}
+        else:
+            if abs(found.best) > 1e-6:
+                seen[found.best] = evaluate(found.best)
+            step = 0.3
+            miss = abs(latest.risk - found.predicted)
+            if exact and miss <= max(precision.gain, 1e-6 * abs(latest.risk)):
+                ends = dict(zip(found.bounds, (Status.AT_ZERO, Status.AT_INFINITY), strict=True))
+                best, status, points = latest, ends.get(found.best, Status.CONVERGED), points + found.points
+            elif self.scorer.costly and miss <= precision.gain and found.best not in found.bounds:
+                status, points = Status.CONVERGED, points + [p for p in found.points if abs(p[0] - found.best) < 3]
+        status = status or minimise(evaluate, seen, step, bounds, precision)
+        size = float(self.penalties.items[0].summary(strengths[0]))
+        curve = {position: CurvePoint(size * math.exp(position), *rest) for position, *rest in reversed(points)}
+        self.curve = sorted(point for point in curve.values() if math.isfinite(point.risk))
+        return best, status
+
+    def reshape(self, trial: Trial) -> Trial:
+        """Let each penalty set the relative sizes of its own strengths, refitting in between."""
+        for _ in range(MOST_RESHAPES):
+            posterior = _posterior(trial)
+            strengths = [
+                _damped(strength, item.reshaped(strength, posterior))
+                for item, strength in self.penalties.paired(trial.strengths)
+            ]
+            before, trial = trial, self.evaluate(strengths, trial)
+            moved = (trial.point.outputs - before.point.outputs).square() * trial.point.curvature / trial.dispersion
+            freedom = (trial.risk - trial.training_loss) * trial.point.problem.n / float(trial.dispersion.mean())
+            if not moved.sum() > RESHAPED**2 * max(freedom, 1):
+                break
+        return trial
+
+    def balance(self, trial: Trial) -> Trial:
+        """The scales of a dict's regularizers, jointly, by the score's gradient.
+
+        The summed score over the dispersion is a negative log-likelihood, to which a weak pull between the
+        log scales is added so that many of them cannot chase its noise.
+        """
+        from scipy.optimize import minimize
+
+        strengths, entries = trial.strengths, self.penalties.entries
+        nats = trial.point.problem.n / float(trial.dispersion.mean())
+        level, best, lowest = trial.risk, trial, 0.0
+
+        def objective(positions: np.ndarray) -> tuple[float, np.ndarray]:
+            nonlocal trial, best, lowest
+            if positions.any():
+                trial = self.evaluate(self.penalties.scaled(strengths, np.exp(positions).tolist()), trial)
+            pull = (positions - positions.mean()) / BALANCE_WIDTH
+            value = nats * (trial.risk - level) + float(pull @ pull) / 2
+            if value < lowest:
+                best, lowest = trial, value
+            slopes = np.array([self.scorer.slope(trial, entry) for entry in range(entries)])
+            return value, nats * slopes + pull / BALANCE_WIDTH
+
+        options = {"maxfun": 25, "ftol": 1e-3, "gtol": 0.02}
+        minimize(
+            objective, np.zeros(entries), jac=True, method="L-BFGS-B", bounds=[(-12, 12)] * entries, options=options
+        )
+        return best
+
+    def _precision(self, trial: Trial) -> Precision:
+        noise = min(float(trial.dispersion.mean().nan_to_num(0)), abs(trial.risk))
+        if self.scorer.costly:
+            return Precision(0.15, 1e-4 * noise, 1e-4 * noise)
+        return Precision(0.01, 1e-13 * noise, 1e-5 * noise / trial.point.problem.n)
+
+
+def _damped(old: Tensor, new: Tensor) -> Tensor:
+    return new if new.ndim == 2 else old ** (1 - DAMPING) * new**DAMPING
+
+
+def _posterior(trial: Trial) -> Posterior:
+    point = trial.point
+    dispersion = trial.dispersion.clamp(min=1e-300)
+    by_parameter = dispersion.mean().expand_as(point.theta).clone()
+    if point.problem.map.affine and isinstance(point.design, SharedDesign):
+        by_parameter[point.design.index] = dispersion[:, None]
+    return Posterior(point.theta, by_parameter, trial.curvature.variances, trial.curvature.covariance_sum)

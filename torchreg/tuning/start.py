@@ -1,0 +1,41 @@
+"""Where the search begins."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..problem.designs import HeadDesign, SharedDesign
+from ..problem.families import Autodiff
+from ..problem.problem import Point
+from ..regularizers.penalties import Penalties
+
+PROBE_GAP = 4.0
+
+
+def starting_strengths(start: Point, penalties: Penalties) -> tuple[list[Tensor], list[float]]:
+    """Strengths that scale with the features, the loss and each regularizer, and log factors to try besides.
+
+    The start weighs as much as one example per penalised parameter of an output. That is the best strength
+    for ridge regression when signal and noise are equal.
+    """
+    problem = start.problem
+    curvature = start.curvature
+    if isinstance(problem.losses.family, Autodiff) and curvature.mean() < 1e-3 * start.curvature_unit:
+        curvature = start.curvature_unit.expand_as(curvature)  # a robust loss, far from its targets
+    data = start.design.diagonal(curvature)
+    outputs = len(start.design.index) if isinstance(start.design, HeadDesign) else 1
+    sharing = problem.n if isinstance(start.design, SharedDesign) else problem.n / outputs
+    strengths, ratios = [], []
+    for item in penalties:
+        term = item.term(item.unit())
+        stiffness = term.diagonal(start.theta).nan_to_num(0, 0, 0).clamp(min=0)
+        if not stiffness.max() > 1e-12:  # flat at 0, as a quartic is
+            stiffness = term.diagonal(problem.layout.noise(0)).abs().nan_to_num(0, 0, 0)
+        ratio = (data / stiffness)[(stiffness > 0) & (data > 0)]
+        ratio = ratio * (max(len(ratio) / outputs, 1) / sharing) if len(ratio) else data.new_ones(1)
+        strengths.append(ratio.mean() * item.unit())
+        ratios.append(ratio / ratio.mean())
+    # Features of very different scales give the score one dip for each scale.
+    lowest = math.log(max(float(torch.cat(ratios).min()), 1e-24))
+    return strengths, [-PROBE_GAP * step for step in range(1, int(-lowest / PROBE_GAP) + 1)]
