@@ -1,0 +1,41 @@
+"""Time torchreg beside its peers and print a Markdown table.
+
+Peers that are not installed are left out: pip install glum fastridge bbai himalaya laplace-torch; mgcv needs R.
+"""
+
+import argparse
+import pkgutil
+import re
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import benchmarks
+import torch
+from benchmarks.harness import HEADER, Options, run, table_row
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pattern", nargs="?", default="", help="a regular expression over 'module: case name'")
+    parser.add_argument("--sizes", nargs="+", default=["small", "usual"], choices=["small", "usual", "large"])
+    parser.add_argument("--data", type=Path, help="a folder with the real data sets; without it they are left out")
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2], help="each contender gets its best")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--verbose", action="store_true", help="print every peer, not only the fastest")
+    arguments = parser.parse_args()
+    options = Options(arguments.data, arguments.device, arguments.seed, tuple(arguments.threads))
+
+    print(HEADER)
+    for module in pkgutil.iter_modules(benchmarks.__path__):
+        for case in getattr(import_module(f"benchmarks.{module.name}"), "cases", lambda _: ())(options):
+            if case.size in arguments.sizes and re.search(arguments.pattern, f"{module.name}: {case.name}"):
+                records = run(case.build(), options)
+                print(table_row(case.name, records), flush=True)
+                for name, record in records.items() if arguments.verbose else ():
+                    print(f"  {name}: {record.seconds:.3g} s, test loss {record.loss:.5g}", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Timed comparisons. Each module lists its `Case`s in `cases(options)`."""
