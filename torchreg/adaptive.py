@@ -1,4 +1,4 @@
-"""Models whose shape or settings come from the training data, such as a kernel expansion."""
+"""Models and losses whose shape or settings come from the training data, such as a kernel expansion."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 if TYPE_CHECKING:
+    from .data.batches import Batches
     from .fitting import Job
     from .tuning.methods import Outcome
 
@@ -20,4 +21,12 @@ class Adaptive(nn.Module):
 
         Resize parameters and buffers through `.data`, so that an error can undo it.
         """
+        raise NotImplementedError
+
+
+class AdaptiveLoss(nn.Module):
+    """A loss that reads the targets before a fit. What it learns lies in buffers, which the wrapper saves."""
+
+    def adapt(self, batches: "Batches") -> None:
+        """Check the targets and take settings from them."""
         raise NotImplementedError
