@@ -1,8 +1,10 @@
 """Learn the regularization strength of a PyTorch model from its training data."""
 
+from . import models
 from .errors import FitError, InputError, MemoryLimitError, TorchregError
 from .regularized import Regularized
 from .regularizers.l2 import L2
+from .regularizers.task_affinity import TaskAffinity
 from .result import Result, Status, Terms
 
 __all__ = [
@@ -13,6 +15,8 @@ __all__ = [
     "Regularized",
     "Result",
     "Status",
+    "TaskAffinity",
     "Terms",
     "TorchregError",
+    "models",
 ]

@@ -1,6 +1,6 @@
 """Pick the cheapest form that can score a problem within the memory limit, before anything is allocated."""
 
-from ..problem.designs import SharedDesign
+from ..problem.designs import HeadDesign, SharedDesign
 from ..problem.problem import Point
 from ..regularizers.terms import Term
 from .approximate import DiagonalForm, KroneckerForm
@@ -9,8 +9,10 @@ from .coupled import CoupledForm
 from .dual import Dual, RowGram
 from .outputs import BlockMaker, OutputsForm
 from .primal import Primal
+from .tasks import TasksForm, couples_only_tasks, low_rank_split
 
 CHEAP_COUPLING = 2e9  # multiplications up to which interacting outputs get their exact Hessian
+CHEAP_TASKS = 2e7  # up to which one small matrix beats the many calls that task blocks take
 MOST_COUPLING = 3e10  # when there is no other exact form
 MOST_BLOCKS = 1e10  # for several wide blocks; past it, a few fits on held-out rows are faster
 LARGEST_SIDE, LARGEST_SPARSE_SIDE, NARROW_SIDE = 5000, 2000, 200
@@ -34,6 +36,10 @@ def choose_form(point: Point, term: Term, limit: int) -> Form:
         blocks = _blocks(design, point, term, limit) if not term.reads_data and (fits or not term.dense) else None
         if blocks:
             return blocks
+    if isinstance(design, HeadDesign) and design.index.numel() == size and not (coupled and cost <= CHEAP_TASKS):
+        tasks = _tasks(design, point, term, limit)
+        if tasks:
+            return tasks
     if coupled and cost <= MOST_COUPLING:
         return coupled
     if isinstance(design, SharedDesign) and design.index.numel() == size and not design.features.sparse:
@@ -67,3 +73,18 @@ def _blocks(design: SharedDesign, point: Point, term: Term, limit: int) -> Outpu
     makers: list[BlockMaker] = [Dual(gram) if dual else Primal(features, limit / 8 / distinct) for _ in range(count)]
     patience = patience_for(distinct * n**3 / 3 if dual else cost, n * columns)
     return OutputsForm(makers, cost, patience if separable else max(patience, 15))
+
+
+def _tasks(design: HeadDesign, point: Point, term: Term, limit: int) -> TasksForm | None:
+    problem, (tasks, columns) = point.problem, design.index.shape
+    if term.reads_data or term.dense or problem.groups is not None or not problem.losses.family.separable:
+        return None
+    penalty = term.hessian(point.theta)
+    if 80 * tasks * (columns**2 + tasks) > limit or not couples_only_tasks(penalty, design.index):
+        return None
+    for index, matrix in penalty.couplings:  # a matrix that the user gave may be of any rank
+        shared = len(index) * len(low_rank_split(matrix)[1].T) if len(index) > 1 else 0
+        if 32 * shared**2 > limit:
+            return None
+    cost = point.outputs.numel() * columns**2 + 2 * tasks * columns**3
+    return TasksForm(cost, patience_for(cost, problem.n * columns))

@@ -30,5 +30,8 @@ class MultiTaskLinear(nn.Linear):
         if x.shape[-1] != self.in_features:
             raise InputError(f"MultiTaskLinear takes {self.in_features} features, not {x.shape[-1]}.")
         task = task.reshape(-1).long()
-        outputs = (x * self.weight.index_select(0, task)).sum(-1)
+        try:
+            outputs = (x * self.weight.index_select(0, task)).sum(-1)
+        except IndexError as error:
+            raise InputError(f"Task ids must run from 0 to {self.tasks - 1}. Recode them.") from error
         return outputs if self.bias is None else outputs + self.bias.index_select(0, task)

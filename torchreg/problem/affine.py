@@ -77,7 +77,7 @@ def read_head(head: Head, batches: Batches, free_bias: bool, limit: int) -> tupl
     if tasks is not None:
         matrix = torch.cat(whole).to_dense().double()
         matrix = _with_ones(matrix) if head.bias else matrix
-        design = TaskDesign(Dense.of(matrix), matrix, tasks.long(), index, size)
+        design = TaskDesign(matrix, tasks.long(), index, size)
     else:
         design = SharedDesign(_features(store, whole, head.bias is not None), index, size)
     return AffineMap(design, offset, None if centre is None else centre.double()), labels

@@ -62,8 +62,8 @@ class JacobianDesign(Design):
 class HeadDesign(Design):
     """A weight matrix over fixed features. `index[k]` is where row k, bias last, stands in the flat vector."""
 
-    def __init__(self, features: Features, index: Tensor, size: int) -> None:
-        self.features, self.index, self.size = features, index, size
+    def __init__(self, index: Tensor, size: int) -> None:
+        self.index, self.size = index, size
 
     def scatter(self, rows: Tensor) -> Tensor:
         """A flat vector from values shaped like `index`."""
@@ -73,6 +73,10 @@ class HeadDesign(Design):
         """The diagonal blocks of `gram`, one for each row of the weight."""
         raise NotImplementedError
 
+    def row_leverage(self, covariances: Tensor) -> Tensor:
+        """x_i^T C_k x_i for each output, given one matrix for each row of the weight."""
+        raise NotImplementedError
+
     def gram(self, curvature: Tensor) -> Tensor:
         gram = curvature.new_zeros(self.size, self.size)
         return gram.index_put_((self.index[:, :, None], self.index[:, None, :]), self.row_grams(curvature))
@@ -80,6 +84,10 @@ class HeadDesign(Design):
 
 class SharedDesign(HeadDesign):
     """Every row of the weight gives one output for every example, as in `nn.Linear`."""
+
+    def __init__(self, features: Features, index: Tensor, size: int) -> None:
+        super().__init__(index, size)
+        self.features = features
 
     def apply(self, direction: Tensor) -> Tensor:
         return self.features.times(direction[self.index].T)
@@ -91,6 +99,11 @@ class SharedDesign(HeadDesign):
         if (curvature == curvature[:, :1]).all():
             return self.features.gram(curvature[:, 0]).expand(len(self.index), -1, -1)
         return torch.stack([self.features.gram(column) for column in curvature.T])
+
+    def row_leverage(self, covariances: Tensor) -> Tensor:
+        roots = torch.linalg.cholesky_ex(covariances).L
+        chunks = self.features.rotated(roots.transpose(0, 1).flatten(1))
+        return torch.cat([chunk.view(len(chunk), len(roots), -1).square().sum(2) for _, chunk in chunks])
 
     def gram(self, curvature: Tensor) -> Tensor:
         if curvature.ndim == 2:
@@ -112,32 +125,45 @@ class SharedDesign(HeadDesign):
 
 
 class TaskDesign(HeadDesign):
-    """Each example has one output, from the row of its own task."""
+    """Each example has one output, from the row of its own task.
 
-    def __init__(self, features: Features, matrix: Tensor, tasks: Tensor, index: Tensor, size: int) -> None:
-        """`matrix` holds the values of `features`."""
-        super().__init__(features, index, size)
-        self.matrix, self.tasks = matrix, tasks
-        self.members = tasks.argsort(stable=True).split(tasks.bincount(minlength=len(index)).tolist())
+    The examples are held in equal pages that each belong to one task, so that every product is one batched call.
+    """
+
+    def __init__(self, matrix: Tensor, tasks: Tensor, index: Tensor, size: int) -> None:
+        super().__init__(index, size)
+        counts = tasks.bincount(minlength=len(index))
+        self.page = max(8, len(tasks) // (2 * len(index)))
+        pages = -(-counts // self.page)
+        self.owner = torch.arange(len(index), device=tasks.device).repeat_interleave(pages)
+        skipped = (pages * self.page - counts).cumsum(0) - (pages * self.page - counts)
+        self.slot = tasks.argsort(stable=True).argsort() + skipped[tasks]
+        self.pages = self._paged(matrix)
 
     def apply(self, direction: Tensor) -> Tensor:
-        return (self.matrix * direction[self.index][self.tasks]).sum(1, keepdim=True)
+        return self._unpaged(self.pages @ direction[self.index][self.owner, :, None])
 
     def pull(self, gradient: Tensor) -> Tensor:
-        return self.scatter(self._by_task(self.matrix * gradient))
+        return self.scatter(self._by_task(self._paged(gradient).mT @ self.pages)[:, 0])
 
     def row_grams(self, curvature: Tensor) -> Tensor:
-        parts = ((self.matrix[rows], curvature[rows]) for rows in self.members)
-        return torch.stack([(part * weights).T @ part for part, weights in parts])
+        return self._by_task((self.pages * self._paged(curvature)).mT @ self.pages)
+
+    def row_leverage(self, covariances: Tensor) -> Tensor:
+        return self._unpaged((self.pages @ covariances[self.owner]).mul_(self.pages).sum(2, keepdim=True))
 
     def diagonal(self, curvature: Tensor) -> Tensor:
-        return self.scatter(self._by_task(self.matrix.square() * curvature))
+        return self.scatter(self._by_task(self._paged(curvature).mT @ self.pages.square())[:, 0])
 
     def rotated(self, matrix: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        product = matrix.new_empty(len(self.tasks), matrix.shape[1])
-        for rows, index in zip(self.members, self.index, strict=True):
-            product[rows] = self.matrix[rows] @ matrix[index]
-        yield slice(None), product[:, None]
+        yield slice(None), self._unpaged(self.pages @ matrix[self.index[self.owner]])[:, None]
 
-    def _by_task(self, values: Tensor) -> Tensor:
-        return values.new_zeros(self.index.shape).index_add_(0, self.tasks, values)
+    def _paged(self, rows: Tensor) -> Tensor:
+        padded = rows.new_zeros(len(self.owner) * self.page, rows.shape[1])
+        return padded.index_copy_(0, self.slot, rows).view(len(self.owner), self.page, -1)
+
+    def _unpaged(self, pages: Tensor) -> Tensor:
+        return pages.flatten(0, 1)[self.slot]
+
+    def _by_task(self, pages: Tensor) -> Tensor:
+        return pages.new_zeros(len(self.index), *pages.shape[1:]).index_add_(0, self.owner, pages)

@@ -13,20 +13,36 @@ WIDTHS = (0.2, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 WIDTH_PRIOR = 1.0  # nats that the evidence must pay per unit of width
 
 
-def group_strengths(strength: Tensor, sizes: Tensor, freedom: Tensor, squares: Tensor) -> Tensor:
-    """One update. Per group: its parameter count, effective degrees of freedom and |w|^2 / dispersion.
+class GroupEvidence:
+    """What the data says of each group's strength while the other groups are held.
 
-    A group is treated as `size` equal directions. With the other groups held, each direction has precision
-    s from the data, keeps the share s / (s + strength) of its unpenalised estimate z, and z is normal with
-    variance 1/s + 1/strength.
+    A group is treated as `size` equal directions. Each has a precision s from the data, and keeps the share
+    s / (s + strength) of its unpenalised estimate z, which is normal with variance 1/s + 1/strength.
     """
-    kept = (freedom / sizes).clamp(1e-9, 1 - 1e-9)
-    precision = strength * kept / (1 - kept)
-    signal = precision * squares / (sizes * kept.square())  # s z^2
-    informed = kept > 1e-8
+
+    def __init__(self, strength: Tensor, sizes: Tensor, freedom: Tensor, squares: Tensor) -> None:
+        """Per group: its strength, parameter count, effective degrees of freedom and |w|^2 / dispersion."""
+        self.kept = (freedom / sizes).clamp(1e-9, 1 - 1e-9)
+        self.strength, self.sizes, self.freedom, self.squares = strength, sizes, self.kept * sizes, squares
+        self.precision = strength * self.kept / (1 - self.kept)
+        self.signal = self.precision * squares / (sizes * self.kept.square())  # s z^2
+
+    def pooled_variance(self, members: Tensor) -> Tensor:
+        """The one 1 / strength that suits the groups marked in `members`: a scoring step on their evidence."""
+        weights = (self.sizes * (self.kept * self.strength).square()).where(members, 0)
+        variance = (weights * (self.signal - 1) / self.precision).sum() / weights.sum()
+        # The estimate is negative when noise explains all, so it may fall only so far in one step.
+        now = (weights / self.strength).sum() / weights.sum()
+        return variance.clamp(now / 8, now * 1e3)
+
+
+def group_strengths(strength: Tensor, sizes: Tensor, freedom: Tensor, squares: Tensor) -> Tensor:
+    """One update, with the arguments of `GroupEvidence`."""
+    groups = GroupEvidence(strength, sizes, freedom, squares)
+    precision, signal, informed = groups.precision, groups.signal, groups.kept > 1e-8
 
     offsets = torch.arange(-REACH, REACH + SPACING / 2, SPACING, dtype=strength.dtype, device=strength.device)
-    grid = (strength.log() * freedom.clamp(min=0)).sum() / freedom.clamp(min=1e-300).sum() + offsets
+    grid = (strength.log() * groups.freedom).sum() / groups.freedom.sum() + offsets
     shrink = torch.sigmoid(grid - precision.log()[:, None])  # strength / (s + strength), (groups, grid)
     log_likelihood = (sizes * informed / 2)[:, None] * (shrink.log() - signal[:, None] * shrink)
     likelihood = log_likelihood.softmax(1).clamp(min=1e-250)
