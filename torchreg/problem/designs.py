@@ -69,6 +69,10 @@ class HeadDesign(Design):
         """A flat vector from values shaped like `index`."""
         return rows.new_zeros(self.size).index_put_((self.index,), rows)
 
+    def row_sums(self, values: Tensor) -> Tensor:
+        """For each row of the weight, the sum of an (n, K) quantity over the outputs that it gives."""
+        return values.sum(0)
+
     def row_grams(self, curvature: Tensor) -> Tensor:
         """The diagonal blocks of `gram`, one for each row of the weight."""
         raise NotImplementedError
@@ -145,6 +149,9 @@ class TaskDesign(HeadDesign):
 
     def pull(self, gradient: Tensor) -> Tensor:
         return self.scatter(self._by_task(self._paged(gradient).mT @ self.pages)[:, 0])
+
+    def row_sums(self, values: Tensor) -> Tensor:
+        return self._by_task(self._paged(values).sum((1, 2)))
 
     def row_grams(self, curvature: Tensor) -> Tensor:
         return self._by_task((self.pages * self._paged(curvature)).mT @ self.pages)

@@ -50,6 +50,10 @@ class Penalty:
         """One step towards the relative sizes, among its own strengths, that the evidence supports."""
         return strength
 
+    def refined(self, strength: Tensor, posterior: Posterior) -> Tensor:
+        """A last step, taken once when `reshaped` has settled."""
+        return strength
+
     def summary(self, strength: Tensor) -> Tensor:
         """One number for the overall size of a strength."""
         sizes = strength.diagonal() if strength.ndim == 2 else strength

@@ -71,8 +71,19 @@ class TaskMatrix(Penalty):
         return _coupled(self.layout, self.index, strength)
 
     def reshaped(self, strength: Tensor, posterior: Posterior) -> Tensor:
-        """The tasks' mean has its own strength, and so has each contrast between tasks that stands out from
-        the noise. All other contrasts share one."""
+        """One strength for the tasks' mean and one for all contrasts between tasks."""
+        return self._updated(strength, posterior, 1, step=0.6)
+
+    def refined(self, strength: Tensor, posterior: Posterior) -> Tensor:
+        """Each contrast that stands out from the noise gets its own strength too.
+
+        This is done once: a contrast that has been favoured would stand out again.
+        """
+        features, tasks = self.index.shape
+        affordable = tasks if tasks * features <= DENSE_SIZE else max(3, SHARED_SIZE // features)
+        return self._updated(strength, posterior, min(affordable, tasks - 1, features), step=1.0)
+
+    def _updated(self, strength: Tensor, posterior: Posterior, most: int, step: float) -> Tensor:
         features, tasks = self.index.shape
         if tasks == 1:
             return strength
@@ -85,8 +96,7 @@ class TaskMatrix(Penalty):
 
         sizes = torch.full_like(squares[0], features)
         groups = GroupEvidence(along(strength), sizes, sizes - along(strength @ covariance), along(squares))
-        most = tasks if tasks * features <= DENSE_SIZE else max(3, SHARED_SIZE // features)
-        variances = _spiked_variances(groups, most)
+        variances = _spiked_variances(groups, most) ** step / groups.strength ** (1 - step)
         return (basis / variances) @ basis.T
 
 
@@ -112,7 +122,7 @@ def _spiked_variances(groups: GroupEvidence, most: int) -> Tensor:
     for _ in range(3):
         level = groups.pooled_variance(~standing)
         observed = signal / (1 + precision * level)
-        standing = (place == 0) | ((observed > edge) & (place < min(most, tasks - 1, int(groups.sizes[0]))))
+        standing = (place == 0) | ((observed > edge) & (place < most))
     middle = observed + 1 - ratio
     excess = (middle + (middle.square() - 4 * observed).clamp(min=0).sqrt()) / 2 - 1
     overlap = (1 - ratio / excess.square()) / (1 + ratio / excess)

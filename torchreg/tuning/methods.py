@@ -41,7 +41,7 @@ def auto(problem: Problem, penalties: Penalties, reporter: Reporter, limit: int)
     if any(math.prod(item.shape) > 1 for item in penalties):
         if status is not Status.CONVERGED:  # at either end the evidence says nothing about relative sizes
             trial = search.evaluate(strengths, trial)
-        trial, status = search.scale((trial := search.reshape(trial)).strengths, trial)
+        trial, status = search.scale(*search.reshape(trial))
     return conclude(search, trial, status, "auto")
 
 

@@ -36,15 +36,18 @@ class Trial:
     scored: Tensor | None = None  # the rows that were held out, if not all
 
     @cached_property
-    def dispersion(self) -> Tensor:
-        """For each output, the factor that turns the loss into a negative log-likelihood: 2 sigma^2 for MSE."""
-        rows = slice(None) if self.scored is None else self.scored
-        other = self.point.gradient if self.scored is None else self.left_out.gradient
-        spread = (self.left_out.gradient * other)[rows].abs().sum(0)
-        curvature = (self.point if self.scored is None else self.left_out).curvature[rows].sum(0)
-        if not self.point.problem.losses.family.separable:
-            return (spread.sum() / curvature.sum()).expand_as(spread)
-        return spread / curvature
+    def noise(self) -> tuple[Tensor, Tensor]:
+        """Squared slope and curvature of each scored loss, free of the fit's optimism; both (n, K)."""
+        if self.scored is None:
+            return (self.left_out.gradient * self.point.gradient).abs(), self.point.curvature
+        counted = torch.zeros_like(self.point.outputs).index_fill_(0, self.scored, 1)
+        return counted * self.left_out.gradient.square(), counted * self.left_out.curvature
+
+    @cached_property
+    def dispersion(self) -> float:
+        """The factor that turns the loss into a negative log-likelihood: 2 sigma^2 for MSE, about 1 for log loss."""
+        slopes, curvatures = self.noise
+        return max(float((slopes.sum() / curvatures.sum()).nan_to_num(0)), 1e-300)
 
 
 def _summarise(values: Tensor, training_loss: Tensor, groups: Tensor | None) -> list[float]:

@@ -4,9 +4,11 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from ..problem.designs import SharedDesign
+from ..problem.designs import HeadDesign
+from ..problem.families import Logistic
 from ..problem.problem import Point
 from ..regularizers.base import Posterior
 from ..regularizers.penalties import Penalties, Strengths
@@ -18,6 +20,7 @@ from .scorers import Scorer, Trial
 
 MOST_RESHAPES, RESHAPED = 15, 0.03  # steps, and the change in the fit (in standard errors) that ends them
 DAMPING = 0.7  # all groups move at once, and correlated ones would overshoot
+POOLED_ROWS = 5  # each output's own noise level starts from so many rows of the common one
 BALANCE_WIDTH = 3.0  # of the Gaussian pull between the log strengths of a dict's regularizers
 
 
@@ -78,8 +81,8 @@ class Search:
         self.curve = sorted(point for point in curve.values() if math.isfinite(point.risk))
         return best, status
 
-    def reshape(self, trial: Trial) -> Trial:
-        """Let each penalty set the relative sizes of its own strengths, refitting in between."""
+    def reshape(self, trial: Trial) -> tuple[Strengths, Trial]:
+        """Let each penalty set the relative sizes of its own strengths, refitting in between. Also gives the last fit."""
         for _ in range(MOST_RESHAPES):
             posterior = _posterior(trial)
             strengths = [
@@ -88,10 +91,11 @@ class Search:
             ]
             before, trial = trial, self.evaluate(strengths, trial)
             moved = (trial.point.outputs - before.point.outputs).square() * trial.point.curvature / trial.dispersion
-            freedom = (trial.risk - trial.training_loss) * trial.point.problem.n / float(trial.dispersion.mean())
+            freedom = (trial.risk - trial.training_loss) * trial.point.problem.n / trial.dispersion
             if not moved.sum() > RESHAPED**2 * max(freedom, 1):
                 break
-        return trial
+        posterior = _posterior(trial)
+        return [item.refined(strength, posterior) for item, strength in self.penalties.paired(trial.strengths)], trial
 
     def balance(self, trial: Trial) -> Trial:
         """The scales of a dict's regularizers, jointly, by the score's gradient.
@@ -102,7 +106,7 @@ class Search:
         from scipy.optimize import minimize
 
         strengths, entries = trial.strengths, self.penalties.entries
-        nats = trial.point.problem.n / float(trial.dispersion.mean())
+        nats = trial.point.problem.n / trial.dispersion
         level, best, lowest = trial.risk, trial, 0.0
 
         def objective(positions: np.ndarray) -> tuple[float, np.ndarray]:
@@ -123,7 +127,7 @@ class Search:
         return best
 
     def _precision(self, trial: Trial) -> Precision:
-        noise = min(float(trial.dispersion.mean().nan_to_num(0)), abs(trial.risk))
+        noise = min(trial.dispersion, abs(trial.risk))
         if self.scorer.costly:
             return Precision(0.15, 1e-4 * noise, 1e-4 * noise)
         return Precision(0.01, 1e-13 * noise, 1e-5 * noise / trial.point.problem.n)
@@ -135,8 +139,14 @@ def _damped(old: Tensor, new: Tensor) -> Tensor:
 
 def _posterior(trial: Trial) -> Posterior:
     point = trial.point
-    dispersion = trial.dispersion.clamp(min=1e-300)
-    by_parameter = dispersion.mean().expand_as(point.theta).clone()
-    if point.problem.map.affine and isinstance(point.design, SharedDesign):
-        by_parameter[point.design.index] = dispersion[:, None]
+    by_parameter = torch.full_like(point.theta, trial.dispersion)
+    family = point.problem.losses.family
+    if (
+        point.problem.map.affine
+        and isinstance(point.design, HeadDesign)
+        and family.separable
+        and not isinstance(family, Logistic)
+    ):
+        slopes, curvatures = (point.design.row_sums(part) + POOLED_ROWS * part.mean() for part in trial.noise)
+        by_parameter[point.design.index] = (slopes / curvatures).clamp(min=1e-300)[:, None]
     return Posterior(point.theta, by_parameter, trial.curvature.variances, trial.curvature.covariance_sum)
