@@ -2,12 +2,19 @@
 
 from dataclasses import dataclass
 
-from .adaptive import Adaptive
+from torch import nn
+
+from . import ranks
+from .adaptive import Adaptive, AdaptiveLoss
 from .data.batches import Batches
-from .errors import InputError
+from .errors import InputError, MemoryLimitError
+from .layer_checks import check_layers, is_smooth
+from .networks.methods import Trainer, fit_network
 from .paper.methods import PAPER_METHODS
+from .problem.build import _is_affine as is_affine
 from .problem.build import general_problem, head_problem
 from .problem.example_loss import LossFunction
+from .problem.general import GeneralMap, TransformError
 from .problem.head import find_head
 from .problem.links import canonical
 from .problem.problem import Problem
@@ -17,6 +24,7 @@ from .report import Reporter
 from .tuning.methods import Outcome, auto, fixed
 
 METHODS = ("auto", "fixed", *PAPER_METHODS)
+MOST_NEWTON_PARAMETERS, MOST_AFFINE_PARAMETERS = 200, 5000
 
 
 @dataclass(frozen=True)
@@ -30,24 +38,51 @@ class Job:
     strengths: Strengths | None  # the wrapper's own, if it has any
     reporter: Reporter
     limit: int
+    trainer: Trainer | None = None
 
 
-def check_method(method: str, has_strength: bool) -> None:
+def check_method(method: str, has_strength: bool, trainer: object) -> None:
     if method not in METHODS:
         raise InputError(f"Unknown method {method!r}. {suggestion(str(method), METHODS)}")
+    if trainer is not None and not callable(trainer):
+        raise InputError(f"trainer= must be a function train(reg, fraction), not a {type(trainer).__name__}.")
+    if trainer is not None and method in PAPER_METHODS:
+        raise InputError(f'method={method!r} needs exact fits, which trainer= cannot promise. Use method="auto".')
     if method == "fixed" and not has_strength:
         raise InputError('method="fixed" needs a strength. Pass strength= to Regularized, or set reg.strength.')
 
 
+def prepare(loss: LossFunction, batches: Batches) -> None:
+    """Check the model's layers, and let a loss that depends on the data see it."""
+    model = batches.layout.model
+    if isinstance(loss, AdaptiveLoss):
+        loss.adapt(batches)
+    if type(model) is not nn.Linear and not isinstance(model, Adaptive):
+        check_layers(model, batches.sample)
+
+
+def check_adaptive(model: nn.Module, own_loop: bool) -> None:
+    for name, module in model.named_modules():
+        if isinstance(module, Adaptive) and any(parameter.requires_grad for parameter in module.parameters()):
+            shaped = f"{type(module).__name__} takes its shape from the data"
+            if name:
+                raise InputError(f"{shaped}, so it cannot be layer {name!r}. Make it the whole model.")
+            if own_loop:
+                raise InputError(f"{shaped}, so it cannot train in your own loop. Call fit without trainer=.")
+
+
 def run(job: Job) -> Outcome:
     model = job.batches.layout.model
+    prepare(job.loss, job.batches)
     return model.adapt(job, solve) if isinstance(model, Adaptive) else solve(job)
 
 
 def solve(job: Job) -> Outcome:
     for penalty in job.penalties:
         penalty.prepare(job.batches)
-    problem = build_problem(job)
+    problem = build_problem(job) if job.method in PAPER_METHODS else _newton_problem(job)
+    if problem is None:
+        return fit_network(job)
     if job.method == "fixed":
         assert job.strengths is not None
         return fixed(problem, job.penalties, job.strengths, job.reporter, job.limit)
@@ -60,3 +95,21 @@ def build_problem(job: Job) -> Problem:
     if head is None:
         return general_problem(loss, link, job.batches, job.limit)
     return head_problem(head, loss, job.batches, job.penalties.mask(), job.limit)
+
+
+def _newton_problem(job: Job) -> Problem | None:
+    """The problem for exact fits, or None if stochastic training suits the job better."""
+    batches, layout = job.batches, job.batches.layout
+    if job.trainer is not None or any(ranks.gathered(batches.augments, layout.device)):
+        return None
+    loss, link = canonical(job.loss, batches.sample_output)
+    if (head := find_head(layout, batches.sample, link)) is not None:
+        return head_problem(head, loss, batches, job.penalties.mask(), job.limit)
+    if layout.size > MOST_AFFINE_PARAMETERS or not is_smooth(layout.model, batches.sample):
+        return None
+    try:
+        if layout.size > MOST_NEWTON_PARAMETERS and not is_affine(GeneralMap(layout, batches.sample, link), layout):
+            return None
+        return general_problem(loss, link, batches, job.limit)
+    except (MemoryLimitError, TransformError):
+        return None

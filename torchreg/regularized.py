@@ -1,22 +1,27 @@
 """The front door."""
 
+from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .adaptive import AdaptiveLoss
 from .data.batches import Batches, Unpack
 from .errors import FitError, InputError
-from .fitting import Job, check_method, run
-from .guard import full_precision, modes_kept, undone_on_error
+from .fitting import Job, check_adaptive, check_method, prepare, run
+from .guard import full_precision, modes_kept, random_state_kept, undone_on_error
 from .layout import Layout
 from .memory import default_limit
+from .networks.learner import Learner, is_due
+from .networks.methods import Trainer
+from .networks.optimizers import check_no_decay
 from .problem.example_loss import LossFunction
 from .regularizers.l2 import L2
 from .regularizers.penalties import AnyRegularizer, Penalties, Strengths
-from .report import Reporter
-from .result import Result
+from .report import Reporter, log_step
+from .result import Result, Step
 
 FORMAT_VERSION = 1
 
@@ -37,6 +42,7 @@ class Regularized(nn.Module):
 
     strengths: Tensor  # every strength, flat; NaN until they are given or learned
     examples: Tensor  # n; 0 until the data has been seen
+    updates: Tensor  # calls of `update` so far
     format_version: Tensor
 
     def __init__(
@@ -53,11 +59,14 @@ class Regularized(nn.Module):
         self.model, self.unpack = model, unpack
         # Kept out of the module tree: their tensors are settings, not state.
         self.__dict__.update(loss=loss, regularizer=regularizer, _penalties=None)
+        if isinstance(loss, AdaptiveLoss):
+            self._modules["loss"] = loss
         penalties = self.penalties
         device = penalties.layout.device
         unset = penalties.pack([torch.nan * penalty.unit() for penalty in penalties])
         self.register_buffer("strengths", unset.to(penalties.dtype))
         self.register_buffer("examples", torch.zeros((), dtype=torch.long, device=device))
+        self.register_buffer("updates", torch.zeros((), dtype=torch.long, device=device))
         self.register_buffer("format_version", torch.full((), FORMAT_VERSION, device=device))
         self.strength = strength
 
@@ -88,6 +97,12 @@ class Regularized(nn.Module):
         else:
             self._store(self.penalties.parse(value))
 
+    @property
+    def weight_decay(self) -> Tensor | None:
+        """`strength / n`: for `L2`, the `weight_decay` of SGD or Adam (not AdamW) on the penalised parameters."""
+        strength = self.strength
+        return None if strength is None or not self.examples else strength / self.examples
+
     def penalty(self) -> Tensor:
         """`sum_j strength_j * r_j / n`, to add to a mean loss. Zero until the data has been seen."""
         penalties = self.penalties
@@ -99,6 +114,7 @@ class Regularized(nn.Module):
         data: Any,
         *,
         method: str = "auto",
+        trainer: Callable[["Regularized", float], object] | None = None,
         sample_weight: Any = None,
         groups: Any = None,
         writer: Any = None,
@@ -110,6 +126,8 @@ class Regularized(nn.Module):
         Args:
             data: A tuple of tensors or arrays, a `Dataset`, or any re-iterable of batches.
             method: "auto", "fixed", or the paper's "plugin", "oracle_plugin" or "plugin_cv".
+            trainer: Your own loop as `train(reg, fraction)`. It minimises `loss + reg.penalty()` from the present
+                weights, for that share of a full run. All its calls add up to two runs.
             sample_weight: How much each example counts in the mean loss, in the fit and in the score alike.
             groups: Ids of dependent examples, which are left out together. With a loader, give this and
                 `sample_weight` as a position or key in the batch, or as a function of it.
@@ -119,7 +137,9 @@ class Regularized(nn.Module):
         """
         penalties = self.penalties
         layout, known = penalties.layout, self._known_strengths()
-        check_method(method, known is not None)
+        check_method(method, known is not None, trainer)
+        check_adaptive(layout.model, own_loop=trainer is not None)
+        own_loop = None if trainer is None else self._own_loop(trainer)
         with (
             full_precision(layout.device),
             modes_kept(self),
@@ -129,14 +149,82 @@ class Regularized(nn.Module):
             self.model.eval()
             batches = Batches(data, layout, self.unpack, sample_weight, groups)
             limit = memory_limit or default_limit(layout.device)
-            outcome = run(Job(self.__dict__["loss"], penalties, batches, method, known, reporter, limit))
+            outcome = run(Job(self.__dict__["loss"], penalties, batches, method, known, reporter, limit, own_loop))
             if not outcome.theta.to(layout.dtype).isfinite().all():
                 raise FitError(f"The fit diverged: its weights are not finite in {layout.dtype}. Rescale the data.")
             reporter.finish(outcome.result)
             self.penalties.layout.write(outcome.theta)  # an adaptive model may have changed shape
-            self._store(outcome.strengths)
-            self.examples.fill_(outcome.result.n)
+            self._use(outcome.strengths, outcome.result.n)
         return outcome.result
+
+    def update(
+        self,
+        data: Any,
+        *,
+        optimizer: torch.optim.Optimizer | None = None,
+        sample_weight: Any = None,
+        writer: Any = None,
+        step: int | None = None,
+        memory_limit: int | None = None,
+    ) -> Step | None:
+        """Correct the strength from inside your own loop; call it after every epoch.
+
+        Only calls 1, 2, 3, 5, 8, 12, 18, ... do any work, on a few hundred examples. Weights, gradients, the
+        model's buffers, train and eval modes and random states stay as they were.
+
+        Args:
+            data: The training data, in any form that `fit` takes.
+            optimizer: Your optimizer, which is refused if its own weight decay would regularize a second time.
+            sample_weight: As in `fit`, if your loop weights its examples.
+            writer: A TensorBoard `SummaryWriter`.
+            step: Where on its x axis to log; by default the number of earlier calls.
+            memory_limit: As in `fit`.
+
+        Returns:
+            The new strength with the estimated risk, or None if the call did no work.
+        """
+        penalties, calls = self.penalties, int(self.updates)
+        layout, loss = penalties.layout, self.__dict__["loss"]
+        if optimizer is not None:
+            check_no_decay(optimizer, penalties)
+        if not is_due(calls + 1):
+            self.updates = self.updates + 1
+            return None
+        check_adaptive(layout.model, own_loop=True)
+        with full_precision(layout.device), modes_kept(self), random_state_kept(layout.device, data):
+            self.model.eval()
+            batches = Batches(data, layout, self.unpack, sample_weight)
+            if not calls:
+                prepare(loss, batches)
+            for penalty in penalties:
+                penalty.prepare(batches)
+            learner = Learner(loss, penalties, batches, memory_limit or default_limit(layout.device))
+            lesson = learner.learn(self._known_strengths(), calls)
+            self._use(lesson.strengths, learner.source.n)
+            self.updates = self.updates + 1
+        if writer is not None:
+            log_step(writer, lesson.step, penalties.by_name(lesson.strengths), calls if step is None else step)
+        return lesson.step
+
+    def _own_loop(self, train: Callable[["Regularized", float], object]) -> Trainer:
+        modes = [(module, module.training) for module in self.modules()]
+
+        def run_for(strengths: Strengths | None, n: int, fraction: float) -> None:
+            self._use(strengths, n)
+            with modes_kept(self), torch.enable_grad():
+                for module, training in modes:
+                    module.training = training
+                train(self, fraction)
+
+        return run_for
+
+    def _use(self, strengths: Strengths | None, n: int) -> None:
+        """Set what `penalty` reads."""
+        if strengths is None:
+            self.strength = None
+        else:
+            self._store(strengths)
+        self.examples = torch.full_like(self.examples, n)
 
     def _known_strengths(self) -> Strengths | None:
         penalties = self.penalties
@@ -146,6 +234,12 @@ class Regularized(nn.Module):
 
     def _store(self, strengths: Strengths) -> None:
         self.strengths = self.penalties.pack(strengths).to(self.penalties.dtype)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        version = int(state_dict.get(prefix + "format_version", FORMAT_VERSION))
+        if version > FORMAT_VERSION:
+            raise InputError(f"This state was saved in format {version}, by a newer torchreg. Upgrade to load it.")
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_penalties": None, "_bound_to": None}

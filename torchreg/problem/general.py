@@ -10,6 +10,8 @@ from torch.func import functional_call, grad, jacrev, vjp, vmap
 
 from ..data.batches import Batch
 from ..data.tensors import leaves, to_dtype, with_leaves
+from ..errors import InputError
+from ..layers import differentiable
 from ..layout import Layout
 from .designs import JacobianDesign
 from .links import IDENTITY, Link
@@ -17,6 +19,10 @@ from .losses import flatten_outputs
 
 ROWS_PER_PASS = 4096
 DIRECTIONS_PER_PASS = 32
+
+
+class TransformError(InputError):
+    """Plain autograd can differentiate the model, but `torch.func` cannot."""
 
 
 class Forward:
@@ -64,6 +70,16 @@ class GeneralMap:
             self.forward = Forward(layout, layout.dtype)
         self._inputs = [to_dtype((chunk.args, chunk.kwargs), self.forward.dtype) for chunk in data.split(ROWS_PER_PASS)]
         self._by_example = True
+        self._check_transforms((sample.args, sample.kwargs))
+
+    def _check_transforms(self, inputs: Any) -> None:
+        try:
+            vjp(lambda theta: self._run(theta, inputs), self.layout.read())
+        except RuntimeError as error:
+            raise TransformError(
+                f"torch.func cannot differentiate the model: {error} Turn off activation checkpointing, give each "
+                'autograd.Function a setup_context, or use method="auto", which needs neither.'
+            ) from error
 
     def outputs(self, theta: Tensor) -> Tensor:
         return torch.cat([self._run(theta, inputs) for inputs in self._inputs])
@@ -85,7 +101,9 @@ class GeneralMap:
         return theta
 
     def _run(self, theta: Tensor, inputs: Any) -> Tensor:
-        return self.link.natural(flatten_outputs(self.forward(self.layout.unflatten(theta), *inputs)).double())
+        with differentiable(self.layout.model):
+            output = self.forward(self.layout.unflatten(theta), *inputs)
+        return self.link.natural(flatten_outputs(output).double())
 
     def _products(self, gradient: Tensor) -> list[Callable[[Tensor], Tensor]]:
         """u . f(theta) for each chunk of rows."""

@@ -1,0 +1,169 @@
+"""One reading of a network in training: its estimated risk, and the strength that it should have.
+
+The penalty holds the outputs back with the force `restraint` = -sum_i u_i . f_i, while fitting noise pushes
+them out with the force `overfit` = dispersion * effective parameters. The evidence is highest where the two
+are equal, so the strength is multiplied by their ratio. docs/networks.md derives each correction.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..curvature.factor import Factor
+from ..data.tensors import to_dtype
+from ..errors import FitError
+from ..layout import seeded_normal
+from ..problem.example_loss import ExampleLoss
+from ..problem.families import Autodiff
+from ..problem.losses import Losses, bind_loss, flatten_outputs
+from ..regularizers.penalties import Penalties, Strengths
+from ..result import Terms
+from .gram import Rows
+from .prior import Prior
+from .sample import Sample
+
+LEAST_SHARE = 0.03  # of the whole regularization that the penalty provides, however much training adds itself
+LEAST_COMMON = 0.05  # of an example's gradient that is taken to survive augmentation
+JITTER = 1e-5  # on the Gram matrix's diagonal, above the rounding of float32 products
+SHAPE_PROBES = 4
+
+
+@dataclass(frozen=True)
+class Reading:
+    wanted: Strengths
+    factor: float  # from the overall strength to the wanted one
+    effective_parameters: float
+    risk: float
+    risk_error: float
+    training_loss: float
+    terms: Terms
+
+
+class SampledLoss(ExampleLoss):
+    def check_variety(self, output: Any, target: Any, counted: Tensor | None = None) -> None:
+        """A sample may miss every example of a rare class."""
+
+
+def read(
+    rows: Rows, sample: Sample, loss: SampledLoss, penalties: Penalties, strengths: Strengths, active: bool
+) -> Reading:
+    """Unless `active`, training has run without the penalty so far, and `strengths` only give the unit."""
+    output, n, m = to_dtype(rows.output(), torch.float64), sample.n, sample.batch.size
+    outputs = flatten_outputs(output)
+    losses = bind_loss(loss, output, sample.batch.targets, sample.batch.weights, m)
+    training_loss = float(losses.values(outputs).mean())
+    if not math.isfinite(training_loss):
+        raise FitError("Training has diverged: the loss is not finite. Lower the learning rate or rescale the data.")
+    gradient, direction, curvature = _steepest(losses, outputs)
+    slope, root = gradient.norm(dim=1), curvature.sqrt()
+    prior = Prior(penalties, strengths)
+    gram, along = rows.products(direction, prior.variances, prior.offsets)
+    if not (prior.size > 0 and gram.diagonal().sum() > 0):  # untrained or dead weights say nothing
+        return Reading(strengths, 1.0, 0.0, training_loss, math.inf, training_loss, Terms(0.0, 0.0, 0.0))
+
+    # At a stationary point the loss pulls on the weights exactly as hard as the penalty. It pulls harder when
+    # a short run, dropout or gradient noise hold the weights back too, and then that total is what counts.
+    pulls = -n * slope * along / prior.size
+    mean, error = float(pulls.mean()), float(pulls.std()) / math.sqrt(m)
+    total = max(1.0, mean - error) if active else max(mean - error, error, 1e-12)
+    degree = _degree(outputs, direction, root, along)
+
+    kernel = gram * root * root[:, None] / (degree * total)
+    kernel.diagonal().mul_(1 + JITTER).add_(1)
+    inverse_root = Factor(kernel).root
+    odds, rows_per_draw = _leverage_odds(inverse_root, _trace(losses, outputs) / curvature, n / m)
+    leverage = odds / (1 + odds)
+    if sample.paired:
+        common = _common_share(gram * slope * slope[:, None])
+        leverage, odds = common * leverage, common * odds / (1 + (1 - common) * odds)
+    left_out = outputs + (odds / curvature)[:, None] * gradient
+    values = losses.values(left_out)
+    dispersion = float(losses.gradient(left_out).square().sum() / _trace(losses, left_out).sum())
+    if not 0 < dispersion < math.inf:  # the steps were so long that the loss overflowed or lost its curvature
+        dispersion = float(gradient.square().sum() / curvature.sum()) * (1 + float(odds.mean())) ** 2
+
+    freedom = float(leverage.sum()) * rows_per_draw
+    overfit, restraint = dispersion * freedom, total * prior.size / degree
+    # The factor on the whole regularization, of which the penalty supplies its present share.
+    factor = total * overfit / restraint * max(1 / total if active else 0, LEAST_SHARE)
+    wanted: Strengths = penalties.scaled(strengths, factor)
+    if active and len(penalties.pack(strengths)) > 1:
+        noise = inverse_root @ seeded_normal((m, SHAPE_PROBES), 0, outputs.device) * root[:, None]
+        wanted = _reshaped(wanted, prior, rows, [direction * column[:, None] for column in noise.T])
+    risk, risk_error = float(values.mean().nan_to_num(math.inf, math.inf)), float(values.std()) / math.sqrt(m)
+    return Reading(wanted, factor, freedom, risk, risk_error, training_loss, Terms(restraint / n, -overfit / n, 0.0))
+
+
+def _steepest(losses: Losses, outputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each example's loss gradient u, its direction v, and the loss's curvature v^T W v, kept positive."""
+    with torch.enable_grad():
+        at = outputs.clone().requires_grad_()
+        tracked = losses.gradient(at)
+        gradient = tracked.detach()
+        direction = torch.nn.functional.normalize(gradient, eps=1e-150)
+        bend = torch.autograd.grad(tracked, at, direction)[0] if tracked.requires_grad else 0 * outputs
+    curvature = (bend * direction).sum(1)
+    return gradient, direction, curvature.clamp(min=max(1e-9 * float(curvature.abs().mean()), 1e-100))
+
+
+def _trace(losses: Losses, outputs: Tensor) -> Tensor:
+    """tr W of each example; from one sign probe if the exact one would take a pass for each output."""
+    if not isinstance(losses.family, Autodiff) or losses.family.separable or outputs.shape[1] <= 32:
+        return losses.curvature(outputs).sum(1).clamp(min=0)
+    signs = seeded_normal(outputs.shape, 0, outputs.device).sign()
+    with torch.enable_grad():
+        at = outputs.clone().requires_grad_()
+        return (torch.autograd.grad(losses.gradient(at), at, signs)[0] * signs).sum(1).clamp(min=0)
+
+
+def _degree(outputs: Tensor, direction: Tensor, root: Tensor, along: Tensor) -> float:
+    """L in J w = L f: how many penalised layers multiply into the output. An intercept is regressed out."""
+    mean = outputs.mean(0)
+    varying, constant = root * (direction * (outputs - mean)).sum(1), root * (direction @ mean)
+    varying = varying - constant * (varying @ constant / (constant @ constant)).nan_to_num(0)
+    return max(1.0, float((varying @ (root * along) / (varying @ varying)).nan_to_num(1, 1, 1)))
+
+
+def _leverage_odds(inverse_root: Tensor, directions: Tensor, examples_per_draw: float) -> tuple[Tensor, float]:
+    """h / (1 - h) of each sampled row among all the rows of the data, and how many of those each stands for.
+
+    An example has as many rows as `directions` in which its loss bends. The odds fall as a power of the number
+    of rows, whose exponent is how much they would rise if each of the other sampled rows were dropped.
+    """
+    inverse = inverse_root @ inverse_root.T
+    remainder = inverse.diagonal().clamp(1e-12, 1 - 1e-14)  # 1 - h
+    odds = 1 / remainder - 1
+    exponent = ((inverse.square() @ (1 / remainder) - remainder) / (remainder.square() * odds)).clamp(0, 1)
+    rows_per_draw = examples_per_draw * float((1 - remainder) @ directions.clamp(min=1) / (1 - remainder).sum())
+    return odds * rows_per_draw**-exponent, rows_per_draw
+
+
+def _common_share(products: Tensor) -> float:
+    """The correlation between the gradients of two augmentations of one example. Only that part is memorised."""
+    share = 2 * products.diagonal(len(products) // 2).sum() / products.diagonal().sum()
+    return float(share.nan_to_num(1).clamp(LEAST_COMMON, 1))
+
+
+def _reshaped(wanted: Strengths, prior: Prior, rows: Rows, probes: list[Tensor]) -> Strengths:
+    """Strike the same balance for each strength, half way from their common value.
+
+    A ReLU network can move scale between its layers for free, so the full step has no fixed point.
+    """
+    penalties, totals = prior.penalties, []
+    for probe in probes:
+        # A draw from the part of the prior that the data determines; its size counts the effective parameters.
+        pulled = rows.pull(probe, penalties.parameters)
+        size = sum((part.square() * prior.variances[name]).sum() for name, part in pulled.items())
+        scale = (prior.size / size) ** 0.5
+        totals.append(prior.shares({name: scale * prior.variances[name] * part for name, part in pulled.items()}))
+    reshaped = []
+    for strength, squares, *draws in zip(wanted, prior.shares(prior.offsets), *totals, strict=True):
+        floor = 1e-3 * prior.size / squares.numel()
+        step = ((torch.stack(draws).mean(0) + floor) / (squares + floor)).log()
+        if strength.ndim == 1:
+            step = step - (strength.log() - strength.log().mean())
+        reshaped.append(strength * (step / 2).exp())
+    return reshaped

@@ -1,0 +1,104 @@
+"""Move the strengths towards their balance, one sample at a time, within the memory limit."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import ranks
+from ..data.batches import Batches
+from ..data.tensors import leaves, to_dtype
+from ..errors import InputError
+from ..guard import full_precision, modes_kept, random_state_kept
+from ..layers import eager
+from ..problem.example_loss import LossFunction
+from ..regularizers.penalties import Penalties, Strengths
+from ..result import Step
+from .balance import Reading, SampledLoss, read
+from .gram import Rows
+from .sample import Source
+
+FEWEST_ROWS, USUAL_ROWS, MOST_ROWS = 16, 256, 1024
+EXAMPLES_PER_ROW = 32  # so that a reading costs a small part of an epoch
+OUTPUT_COPIES = 12  # of the (rows, outputs) float64 matrix that a reading holds at once
+RISE, FALL = 2.0, 4.0  # the longest steps; a strength that comes too early does more harm than one that comes late
+RANGE = (1e-12, 1e12)
+
+
+class Lesson(NamedTuple):
+    strengths: Strengths  # to train with from now on
+    reading: Reading  # taken at the strengths before
+    step: Step
+
+
+class Learner:
+    """Construct it with the model in eval mode."""
+
+    def __init__(self, loss: LossFunction, penalties: Penalties, batches: Batches, limit: int) -> None:
+        if batches.sample.groups is not None:
+            raise InputError(
+                "groups= is not supported for networks, whose risk is estimated from a sample of single examples. "
+                "Leave it out, or freeze all but the last layer."
+            )
+        self.penalties, self.batches, self.limit = penalties, batches, limit
+        self.layout, self.source = batches.layout, Source(batches)
+        self.loss = SampledLoss(loss, to_dtype(batches.sample_output, torch.float64), batches.sample.targets)
+        inputs, outputs, activations = _bytes_per_example(batches)
+        self.chunk = max(2, int(limit / 4 / activations))
+        fitting = int(limit / 2 / (inputs + OUTPUT_COPIES * outputs + min(activations, 8 * self.layout.size)))
+        useful = min(max(self.source.n // EXAMPLES_PER_ROW, USUAL_ROWS), MOST_ROWS)
+        self.rows = min(ranks.gathered(max(FEWEST_ROWS, min(useful, fitting)), self.layout.device))
+
+    def learn(self, strengths: Strengths | None, seed: int) -> Lesson:
+        """`strengths` are those that training has used, if any. Nothing about the model changes."""
+        active = strengths is not None and bool(self.penalties.pack(strengths).any())
+        current = [item.unit() for item in self.penalties]
+        if active and strengths is not None:
+            current = [strength if strength.ndim == 2 else strength.clamp(min=RANGE[0]) for strength in strengths]
+        reading = self.read(current, active, seed)
+        learned = [_stepped(now, wanted, active) for now, wanted in zip(current, reading.wanted, strict=True)]
+        ranks.copy_from_first(learned)  # batch statistics and rounding differ between ranks
+        shown = self.penalties.public(learned).to(self.penalties.dtype)
+        return Lesson(learned, reading, Step(shown, reading.risk, reading.training_loss, reading.terms))
+
+    def read(self, strengths: Strengths, active: bool, seed: int) -> Reading:
+        model, device = self.layout.model, self.layout.device
+        with full_precision(device), modes_kept(model), random_state_kept(device, self.batches.source):
+            model.eval()
+            sample = self.source.draw(self.rows, seed)
+            rows = Rows(self.layout, sample.batch, self.chunk, self.limit / 4)
+            return read(rows, sample, self.loss, self.penalties, strengths, active)
+
+
+def _stepped(now: Tensor, wanted: Tensor, limited: bool) -> Tensor:
+    factor = (wanted / now if now.ndim < 2 else wanted.trace() / now.trace()).nan_to_num(1.0)
+    stepped = now * (factor.clamp(1 / FALL, RISE) if limited else factor.clamp(*RANGE))
+    return stepped.clamp(*RANGE) if now.ndim < 2 else stepped
+
+
+def _bytes_per_example(batches: Batches) -> tuple[float, float, float]:
+    """Of the data, the float64 outputs, and what a backward pass keeps, as measured on a few rows."""
+    sample, model = batches.sample, batches.layout.model
+    kept: dict[int, int] = {}
+
+    def count(tensor: Tensor) -> Tensor:
+        if not tensor.is_sparse:
+            kept[tensor.data_ptr()] = tensor.nbytes
+        return tensor.detach()
+
+    with eager(), torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+        output = model(*sample.args, **sample.kwargs)
+    for parameter in model.parameters():
+        kept.pop(parameter.data_ptr(), None)
+    inputs = sum(tensor.numel() * tensor.element_size() for tensor in leaves(sample) if not tensor.is_sparse)
+    outputs = 8 * sum(tensor.numel() for tensor in leaves(output))
+    # Twice what is saved, for the gradients that flow back through it.
+    return inputs / sample.size, outputs / sample.size, (2 * sum(kept.values()) + outputs) / sample.size
+
+
+def is_due(call: int) -> bool:
+    """Calls 1, 2, 3, 5, 8, 12, 18, 27, 41, ...: the weights change ever more slowly, and so does the balance."""
+    due = 1
+    while due < call:
+        due += (due + 1) // 2
+    return due == call

@@ -1,0 +1,83 @@
+"""A few hundred examples drawn evenly from all the data, on every rank alike."""
+
+from collections import defaultdict
+from functools import cached_property
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset
+
+from .. import ranks
+from ..data.batches import Batch, Batches
+from ..data.tensors import join_rows, leaves
+from ..errors import InputError
+
+
+class Sample(NamedTuple):
+    batch: Batch
+    n: int  # examples in all the data
+    paired: bool  # the second half holds other augmentations of the first half's examples
+
+
+class Source:
+    """This rank's shard, read by position. A loader over an indexed dataset loads only the rows asked for."""
+
+    def __init__(self, batches: Batches) -> None:
+        self.batches, self.device = batches, batches.layout.device
+        loader: Any = batches.source
+        indexed = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+        self.loader = loader if indexed and loader.batch_sampler is not None else None
+        self.keys: list[Any] = []  # the sampler's, so that rows which it leaves out are never read
+        if self.loader is not None:
+            self.keys = sorted(chain.from_iterable(self.loader.batch_sampler))
+        self.size = len(self.keys) or sum(batch.size for batch in batches)
+        self.first, self.n = ranks.span(self.size, self.device)
+        if self.n < 2:
+            raise InputError("Learning a strength takes at least two examples.")
+
+    @cached_property
+    def augments(self) -> bool:
+        return any(ranks.gathered(self.batches.augments, self.device))
+
+    def draw(self, rows: int, seed: int) -> Sample:
+        copies = 2 if self.augments else 1
+        chosen = self.own(shuffled(self.n, seed)[: rows // copies].sort().values)
+        parts = [self.read(chosen.repeat(copies))] if len(chosen) else []
+        if self.augments and parts:
+            parts = [
+                [batch.rows(half) for batch in parts[0]] for half in (slice(len(chosen)), slice(len(chosen), None))
+            ]
+        by_rank = ranks.gathered(parts, self.device)
+        in_order = [batch for copy in range(copies) for parts in by_rank if parts for batch in parts[copy]]
+        return Sample(join_commonest_shape(in_order), self.n, self.augments)
+
+    def own(self, positions: Tensor) -> Tensor:
+        """Of positions among all n examples, those in this shard, counted from its start."""
+        positions = positions - self.first
+        return positions[(positions >= 0) & (positions < self.size)]
+
+    def read(self, positions: Tensor) -> list[Batch]:
+        if self.loader is not None:
+            examples = [self.loader.dataset[self.keys[position]] for position in positions.tolist()]
+            return [self.batches.convert(self.loader.collate_fn(examples))]
+        parts, start = [], 0
+        for batch in self.batches:
+            inside = positions[(positions >= start) & (positions < start + batch.size)] - start
+            parts += [batch.rows(inside.to(self.device))] if len(inside) else []
+            start += batch.size
+        return parts
+
+
+def shuffled(n: int, seed: int) -> Tensor:
+    """The same order on every rank and device, without touching the global random state."""
+    return torch.randperm(n, generator=torch.Generator().manual_seed(seed), device="cpu")
+
+
+def join_commonest_shape(batches: list[Batch]) -> Batch:
+    """Batches that were padded to different lengths cannot be joined."""
+    by_shape = defaultdict(list)
+    for batch in batches:
+        by_shape[tuple(tensor.shape[1:] for tensor in leaves(batch))].append(batch)
+    return join_rows(max(by_shape.values(), key=lambda alike: sum(batch.size for batch in alike)))

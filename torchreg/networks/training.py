@@ -1,0 +1,152 @@
+"""torchreg's own training of a network: Adam on minibatches, in step on every rank."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count, islice
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, SequentialSampler
+
+from .. import ranks
+from ..data.batches import Batch
+from ..data.tensors import leaves
+from ..errors import InputError
+from ..problem.example_loss import ExampleLoss
+from ..regularizers.penalties import Strengths
+from .learner import Learner
+from .sample import join_commonest_shape, shuffled
+
+RATE = 0.08  # Adam's step is this over the root of a layer's inputs, so that wide layers move their outputs no faster
+NARROW = 64  # inputs; narrower layers get no longer steps
+WARM_UP = 10  # steps
+SMALLEST_BATCH, LARGEST_BATCH, STEPS_PER_EPOCH = 64, 512, 128
+
+
+class Training:
+    def __init__(self, learner: Learner) -> None:
+        self.learner, self.layout, self.source = learner, learner.layout, learner.source
+        self.rate = RATE
+        self.held = self._held_in_memory()
+        if self.held is not None:
+            if ranks.count() == 1:
+                ExampleLoss.check_variety(learner.loss, learner.batches.sample_output, self.held.targets)
+            size = min(max(self.source.n // STEPS_PER_EPOCH, SMALLEST_BATCH), LARGEST_BATCH, learner.chunk)
+            steps = math.ceil(self.source.n / size)
+        else:
+            steps = math.ceil(self.source.size / next(iter(learner.batches)).size)
+        self.epoch = max(ranks.gathered(steps, self.layout.device))  # steps
+        self._minibatches = self._stream() if self.held is None else self._shuffle(self.held)
+        self.restart()
+
+    def restart(self) -> None:
+        """Forget the optimizer's state."""
+        by_width: dict[int, list[Tensor]] = {}
+        for parameter in self.layout.trained.values():
+            width = math.prod(parameter.shape[1:])
+            by_width.setdefault(max(width, NARROW), []).append(parameter)
+        groups = [{"params": parameters, "width": width} for width, parameters in by_width.items()]
+        self.optimizer = torch.optim.Adam(groups, fused=self.layout.device.type in ("cpu", "cuda"))
+        self.steps = 0
+
+    def run(self, strengths: Strengths | None, epochs: int, anneal: bool = False) -> float:
+        """Train on. Returns the mean loss of the minibatches."""
+        penalties, parameters = self.learner.penalties, list(self.layout.trained.values())
+        per_example = [(strength / self.source.n).to(penalties.dtype) for strength in strengths or ()]
+        steps, total = epochs * self.epoch, torch.zeros((), device=self.layout.device)
+        _set_training_modes(self.layout.model)
+        with torch.enable_grad(), _without_denormals():
+            for step, (batch, share) in enumerate(islice(self._minibatches, steps)):
+                self.steps += 1
+                rate = self.rate * min(1, self.steps / WARM_UP)
+                rate *= (1 + math.cos(math.pi * step / steps)) / 2 if anneal else 1
+                for group in self.optimizer.param_groups:
+                    group["lr"] = rate / math.sqrt(group["width"])
+                objective = self._mean_loss(batch) * share if share else 0 * parameters[0].sum()
+                total = total + objective.detach()
+                if per_example and not ranks.own():
+                    objective = objective + penalties.value(self.layout.trained, per_example)
+                self._descend(objective, parameters)
+        ranks.copy_from_first(self.layout.model.buffers())
+        return float(ranks.summed(total)) / steps
+
+    def _descend(self, objective: Tensor, parameters: list[nn.Parameter]) -> None:
+        gradients = [part.to_dense() for part in torch.autograd.grad(objective, parameters, materialize_grads=True)]
+        if ranks.count() > 1:
+            flat = ranks.summed(torch.cat([gradient.flatten() for gradient in gradients]))
+            gradients = [
+                part.view_as(like) for part, like in zip(flat.split(self.layout.sizes), gradients, strict=True)
+            ]
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            # The fused step reads both tensors in memory order.
+            alike = gradient.stride() == parameter.stride()
+            parameter.grad = gradient if alike else torch.empty_like(parameter).copy_(gradient)
+        self.optimizer.step()
+
+    def _mean_loss(self, batch: Batch) -> Tensor:
+        loss = self.learner.loss
+        output = self.layout.model(*batch.args, **batch.kwargs)
+        if self.steps <= self.epoch and isinstance(output, Tensor):
+            loss.check_range(output, batch.targets)
+        values, mass = loss(output, batch.targets), loss.mass(output, batch.targets)
+        if batch.weights is not None:
+            values, mass = values * batch.weights, batch.weights if mass is None else mass * batch.weights
+        return values.mean() if mass is None else values.sum() / mass.sum().clamp(min=1e-30)
+
+    def _held_in_memory(self) -> Batch | None:
+        """The shard as one batch, if every rank's is fixed, of one shape and small enough."""
+        batches, source = self.learner.batches, self.source
+        held = batches.whole
+        fixed = isinstance(batches.source, list) or (source.loader is not None and not batches.augments)
+        row = sum(math.prod(tensor.shape[1:]) * tensor.element_size() for tensor in leaves(batches.sample))
+        if held is None and fixed and 2 * row * source.size <= self.learner.limit / 2:
+            parts = list(batches) if source.loader is None else source.read(torch.arange(source.size, device="cpu"))
+            held = join_commonest_shape(parts)
+        usable = held is not None and held.size == source.size
+        return held if all(ranks.gathered(usable, self.layout.device)) else None
+
+    def _shuffle(self, held: Batch) -> Iterator[tuple[Batch, float]]:
+        """Each rank takes its own rows of the minibatches that one process would form."""
+        for epoch in count():
+            for positions in shuffled(self.source.n, epoch).tensor_split(self.epoch):
+                own = self.source.own(positions) if ranks.count() > 1 else positions
+                # Batch normalisation needs two rows, and a repeated row leaves the mean loss as it is.
+                rows = own.repeat(2) if len(own) == 1 else own
+                yield held.rows(rows.to(self.layout.device)), len(own) / len(positions)
+
+    def _stream(self) -> Iterator[tuple[Batch, float]]:
+        batches, loader = self.learner.batches, self.source.loader
+        raw = batches.source
+        if loader is not None and isinstance(loader.sampler, SequentialSampler) and loader.batch_size:
+            options = {name: getattr(loader, name) for name in ("collate_fn", "num_workers", "worker_init_fn")}
+            raw = DataLoader(loader.dataset, loader.batch_size, shuffle=True, **options)
+        while True:
+            seen = False
+            for batch in map(batches.convert, raw):
+                for part in batch.split(self.learner.chunk):
+                    seen = True
+                    rows = part.rows(torch.zeros(2, dtype=torch.long, device="cpu")) if part.size == 1 else part
+                    yield rows, self.source.size / self.source.n
+            if not seen:
+                raise InputError("The data gave no batches on a later pass. Pass a list of batches or a DataLoader.")
+
+
+def _set_training_modes(model: nn.Module) -> None:
+    """Train mode, except in the parts whose parameters are all frozen."""
+    model.train()
+    for module in model.modules():
+        flags = [parameter.requires_grad for parameter in module.parameters()]
+        if flags and not any(flags):
+            module.eval()
+
+
+@contextmanager
+def _without_denormals() -> Iterator[None]:
+    """The weights of dead units decay into the denormal range, where a CPU is many times slower."""
+    was_flushing = not torch.full((1,), 1e-30, dtype=torch.float32, device="cpu").mul(1e-10).item()
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(was_flushing)
