@@ -1,6 +1,6 @@
 """Learn the regularization strength of a PyTorch model from its training data."""
 
-from . import models
+from . import losses, models
 from .errors import FitError, InputError, MemoryLimitError, TorchregError
 from .regularized import Regularized
 from .regularizers.l2 import L2
@@ -18,5 +18,6 @@ __all__ = [
     "TaskAffinity",
     "Terms",
     "TorchregError",
+    "losses",
     "models",
 ]

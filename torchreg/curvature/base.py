@@ -57,7 +57,7 @@ class Form:
     @property
     def costly(self) -> bool:
         """Whether arithmetic outweighs Python's overhead, so that precision beyond the noise costs time."""
-        return self.cost > 1e8
+        return self.cost > 3e6
 
 
 def patience_for(cost: float, pass_entries: float) -> int:

@@ -14,7 +14,7 @@ from .tasks import TasksForm, couples_only_tasks, low_rank_split
 CHEAP_COUPLING = 2e9  # multiplications up to which interacting outputs get their exact Hessian
 CHEAP_TASKS = 2e7  # up to which one small matrix beats the many calls that task blocks take
 MOST_COUPLING = 3e10  # when there is no other exact form
-MOST_BLOCKS = 1e10  # for several wide blocks; past it, a few fits on held-out rows are faster
+MOST_BLOCKS = 1e10  # for several wide blocks; past it, a few well-preconditioned fits are faster
 LARGEST_SIDE, LARGEST_SPARSE_SIDE, NARROW_SIDE = 5000, 2000, 200
 MOST_FREE_COLUMNS = 0.1  # of the rows, in the dual
 
@@ -57,17 +57,18 @@ def _blocks(design: SharedDesign, point: Point, term: Term, limit: int) -> Outpu
     n, columns = features.rows, features.columns
     separable = point.problem.losses.family.separable
     rows = penalty.base[design.index]
-    dual = columns > n and not penalty.couplings and (rows <= 0).sum(1).max() <= max(1, MOST_FREE_COLUMNS * n)
+    wide = columns > (n if n < 500 else 0.75 * n)
+    dual = wide and not penalty.couplings and (rows <= 0).sum(1).max() <= max(1, MOST_FREE_COLUMNS * n)
     side = n if dual else columns
     # Outputs share one block if their curvature does not depend on the fit, and their penalties agree.
     moved = point.problem.losses.curvature(point.outputs + 1 + point.outputs.new_ones(count).cumsum(0))
     shared = count == 1 or (separable and bool((moved == moved[:, :1]).all() and (rows == rows[:1]).all()))
     distinct = 1 if shared else count
-    cost = distinct * (n * columns * side + side**3)
+    cost = (1 if dual else distinct) * n * columns * side + distinct * side**3
     memory = 8 * side**2 * (4 + 4 * distinct) + (24 * n * side if point.problem.groups is not None else 0)
     if memory > limit or side > (LARGEST_SPARSE_SIDE if features.sparse else LARGEST_SIDE):
         return None
-    if distinct > 1 and cost > MOST_BLOCKS and side > NARROW_SIDE:
+    if distinct > 1 and cost > MOST_BLOCKS * (10 if dual else 1) and side > NARROW_SIDE:
         return None
     gram = RowGram(features)
     makers: list[BlockMaker] = [Dual(gram) if dual else Primal(features, limit / 8 / distinct) for _ in range(count)]

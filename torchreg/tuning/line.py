@@ -17,6 +17,7 @@ class Precision:
     position: float  # in log strength
     gain: float  # a smaller predicted fall in the score is not worth a refit
     flat: float  # a smaller fall over a longest step means that the end has been reached
+    enough: float = -math.inf  # a score below which the data can tell nothing apart
 
 
 def vertex(points: list[tuple[float, float]]) -> tuple[float, float] | None:
@@ -39,6 +40,8 @@ def minimise(
         points = sorted(seen.items())
         place = min(range(len(points)), key=lambda at: points[at][1])
         best = points[place][0]
+        if place == 0 and points[0][1] < precision.enough:
+            return Status.AT_ZERO
         if 0 < place < len(points) - 1:
             following, last = _inside(points, place, precision)
             if following is not None:

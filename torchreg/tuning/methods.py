@@ -11,11 +11,12 @@ from ..problem.problem import Point, Problem
 from ..regularizers.penalties import Penalties, Strengths
 from ..report import Reporter
 from ..result import CurvePoint, Result, Status, Terms
+from .audit import one_step_holds
 from .scorers import Folds, OneStep, Scorer, Trial
 from .search import Search
 from .start import starting_strengths
 
-FOLDS = 5
+FOLDS, CHEAP_FOLDS = 5, 10
 ENOUGH_HELD_OUT = 1500  # rows; fewer folds are fitted if they already hold so many
 PLENTY_HELD_OUT = 10_000
 
@@ -35,14 +36,24 @@ def auto(problem: Problem, penalties: Penalties, reporter: Reporter, limit: int)
     start = starting_point(problem)
     strengths, spread = starting_strengths(start, penalties)
     search = Search(choose_scorer(start, penalties, strengths, limit), penalties, start, reporter)
+    trial, status = _tune(search, strengths, spread)
+    term = penalties.term(trial.strengths)
+    if isinstance(search.scorer, OneStep) and not one_step_holds(trial, term, limit):
+        folds = FOLDS if search.scorer.costly else CHEAP_FOLDS
+        search = Search(Folds(start, penalties, term, limit, folds, folds), penalties, start, reporter)
+        trial, status = _tune(search, strengths, spread)
+    return conclude(search, trial, status, "auto")
+
+
+def _tune(search: Search, strengths: Strengths, spread: list[float]) -> tuple[Trial, Status]:
     trial, status = search.scale(strengths, spread=spread)
-    if penalties.entries > 1:
+    if search.penalties.entries > 1:
         trial, status = search.scale((trial := search.balance(trial)).strengths, trial)
-    if any(math.prod(item.shape) > 1 for item in penalties):
+    if any(math.prod(item.shape) > 1 for item in search.penalties):
         if status is not Status.CONVERGED:  # at either end the evidence says nothing about relative sizes
             trial = search.evaluate(strengths, trial)
         trial, status = search.scale(*search.reshape(trial))
-    return conclude(search, trial, status, "auto")
+    return trial, status
 
 
 def fixed(problem: Problem, penalties: Penalties, strengths: Strengths, reporter: Reporter, limit: int) -> Outcome:

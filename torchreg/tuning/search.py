@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..problem.designs import HeadDesign
-from ..problem.families import Logistic
+from ..problem.families import Logistic, Softmax
 from ..problem.problem import Point
 from ..regularizers.base import Posterior
 from ..regularizers.penalties import Penalties, Strengths
@@ -58,10 +58,10 @@ class Search:
                 best, positions["best"] = latest, position
             return latest.risk
 
-        precision = self._precision(first)
+        exact = first.point.curvature.equal(self.start.curvature)
+        precision = self._precision(first, exact)
         seen, status, step = {0.0: first.risk}, None, 1.0
         bounds = (min(spread, default=0) - WIDEST, max(spread, default=0) + math.log(first.point.problem.n) + WIDEST)
-        exact = first.point.curvature.equal(self.start.curvature)
         found = scan(first.curvature, self.start.theta.device, exact, 1 if self.scorer.costly else 2 * exact)
         if found is None:
             seen |= {position: evaluate(position) for position in spread}
@@ -126,11 +126,18 @@ class Search:
         )
         return best
 
-    def _precision(self, trial: Trial) -> Precision:
+    def _precision(self, trial: Trial, quadratic: bool) -> Precision:
         noise = min(trial.dispersion, abs(trial.risk))
+        n, blind = trial.point.problem.n, self.start.values
+        # If all examples together lose less than one blind guess, the classes are separable, and a weaker
+        # penalty only raises the price of a mistake that is too rare to have been seen.
+        family = trial.point.problem.losses.family
+        alike = not quadratic and torch.allclose(blind, blind[0]) and bool((trial.point.values >= 0).all())
+        classifies = isinstance(family, Logistic | Softmax) or alike
+        enough = float(blind.mean()) / n if classifies else -math.inf
         if self.scorer.costly:
-            return Precision(0.15, 1e-4 * noise, 1e-4 * noise)
-        return Precision(0.01, 1e-13 * noise, 1e-5 * noise / trial.point.problem.n)
+            return Precision(0.15, 1e-4 * noise, 1e-4 * noise, enough)
+        return Precision(0.01, 1e-13 * noise, 1e-5 * noise / n, enough)
 
 
 def _damped(old: Tensor, new: Tensor) -> Tensor:

@@ -1,0 +1,37 @@
+"""Notice when one Newton step is too little to remove an example.
+
+That happens on separable data under a weak penalty, and where a penalty's own curvature hangs on a few
+examples. The score then flatters weak penalties, so the search must use real refits.
+"""
+
+import torch
+
+from ..curvature.choose import choose_form
+from ..problem.problem import Point
+from ..refit import refit
+from ..regularizers.terms import Term
+from .scorers import FOLD_TOLERANCE, Trial
+
+STRAIN = 1.5  # the steps change the loss's curvature by a factor of e^STRAIN on average
+AUDITED = 4
+MOST_ERROR = 0.4  # of the risk
+
+
+def one_step_holds(trial: Trial, term: Term, limit: int) -> bool:
+    """If the steps are long, really refit without the examples that they say matter most, and compare."""
+    point, problem = trial.point, trial.point.problem
+    change = (trial.left_out.curvature / point.curvature).log().abs().nan_to_num(0, 30)
+    if (change * point.curvature).sum() < STRAIN * point.curvature.sum() and not term.reads_data:
+        return True
+    units = torch.arange(problem.n, device=change.device) if problem.groups is None else problem.groups
+    rises = point.values.new_zeros(problem.n).index_add_(0, units, trial.left_out.values - point.values)
+    predicted, audited = rises.topk(min(AUDITED, problem.n))
+    real = 0.0
+    for unit in audited:
+        kept = (units != unit).double()
+        without, reduced = Point(problem.reweighted(kept), point.theta, point.outputs), term.on_rows(kept)
+        outputs = refit(without, reduced, choose_form(without, reduced, limit), FOLD_TOLERANCE).point.outputs
+        real += float(((problem.losses.values(outputs) - point.values) * (1 - kept)).sum())
+    optimism = trial.risk - trial.training_loss
+    error = optimism * (real / max(float(predicted.sum()), 1e-300) - 1)
+    return error <= MOST_ERROR * max(abs(trial.risk), optimism, trial.dispersion / 2 * (trial.training_loss < 0))
