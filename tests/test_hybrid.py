@@ -1,0 +1,167 @@
+"""`Generative` and the hybrid models."""
+
+import copy
+from itertools import product
+
+import numpy as np
+import pytest
+import torch
+from helpers import flat, make, objective_gradient
+from scipy.stats import norm
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from torchreg import L2, InputError, Regularized
+from torchreg.models.hybrid import BernoulliHybrid, GaussianHybrid
+from torchreg.regularizers.generative import Generative
+
+MODELS = [BernoulliHybrid, GaussianHybrid]
+
+
+def sample(kind, n=150, d=4, classes=3, seed=0):
+    """Features that share a cause beyond the class, so that naive Bayes is somewhat wrong."""
+    rng = np.random.default_rng(seed)
+    y = rng.integers(classes, size=n)
+    x = 0.6 * np.random.default_rng(0).normal(size=(classes, d))[y] + rng.normal(size=(n, d)) + rng.normal(size=(n, 1))
+    return torch.from_numpy((x > 0).astype(float) if kind is BernoulliHybrid else x), torch.from_numpy(y)
+
+
+def wrap(kind, regularizer=None, d=4, classes=3, dtype=torch.float64, **options):
+    return Regularized(kind(d, classes, dtype=dtype), nn.CrossEntropyLoss(), regularizer or Generative(), **options)
+
+
+def own_log_prob(model, inputs, targets):
+    return model.log_prob(inputs, targets)
+
+
+def test_bernoulli_likelihood_is_normalised():
+    model = BernoulliHybrid(4, 3, dtype=torch.float64)
+    x = torch.tensor(list(product([0.0, 1], repeat=4)), dtype=torch.float64)
+    joint = torch.stack([model.log_prob(x, torch.full((16,), label)) for label in range(3)], 1).detach()
+    assert float(joint.exp().sum()) == pytest.approx(1)
+    torch.testing.assert_close(model.log_prob(x), joint.logsumexp(1))
+    torch.testing.assert_close(model(x).softmax(1), joint.softmax(1))
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_a_huge_strength_gives_naive_bayes(kind):
+    x, y = sample(kind)
+    reg = wrap(kind, strength=1e10)
+    assert reg.fit((x, y), method="fixed").path == "affine"
+    means = np.stack([x[y == label].mean(0) for label in range(3)])
+    rows = x.numpy()[:, None]
+    if kind is BernoulliHybrid:
+        densities = np.log(np.where(rows, means, 1 - means))
+    else:
+        densities = norm.logpdf(rows, means, (x.numpy() - means[y]).std(0))
+    expected = densities.sum(2) + np.log(np.bincount(y) / len(y))
+    assert reg.model.log_prob(x, y).detach().numpy() == pytest.approx(expected[range(len(y)), y], abs=1e-6)
+
+
+@pytest.mark.parametrize("unlabeled", [False, True])
+@pytest.mark.parametrize("kind", MODELS)
+def test_closed_forms_agree_with_autodiff(kind, unlabeled):
+    data, weights = sample(kind), np.random.default_rng(0).uniform(0.5, 2, 150)
+    pool = sample(kind, 60, seed=1)[0] if unlabeled else None
+    results = []
+    for log_prob in (None, own_log_prob):
+        reg = wrap(kind, {"generative": Generative(log_prob, pool), "l2": L2("weight")}, strength=[30, 0.5])
+        results.append(reg.fit(data, method="fixed", sample_weight=weights))
+    assert results[0].risk == pytest.approx(results[1].risk, rel=1e-7)
+    assert results[0].terms == pytest.approx(results[1].terms, rel=1e-3, abs=1e-8)
+    assert (results[0].terms.cross == 0) == unlabeled
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_score_is_close_to_refitting_without_each_example(kind):
+    x, y = sample(kind, 60, 2, 2)
+    result = wrap(kind, d=2, classes=2, strength=200).fit((x, y), method="fixed")
+    losses = []
+    for row in range(len(y)):
+        reg, kept = wrap(kind, d=2, classes=2, strength=200), torch.arange(len(y)) != row
+        reg.fit((x[kept], y[kept]), method="fixed")
+        losses.append(reg.loss(reg(x[row, None]), y[row, None]).item())
+    assert result.optimism == pytest.approx(np.mean(losses) - result.training_loss, rel=0.1)
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_default_minimises_the_users_objective_and_beats_no_regularization(kind):
+    data, (x, y) = sample(kind, 60, 8), sample(kind, 3000, 8, seed=1)
+    reg = wrap(kind, {"generative": Generative(), "l2": L2("weight")}, 8)
+    result = reg.fit(data)
+    assert list(result.strength_by_name) == ["generative", "l2"]
+    assert objective_gradient(reg, *data) < 1e-3
+    plain = Regularized(nn.Linear(8, 3, dtype=torch.float64), nn.CrossEntropyLoss(), strength=1e-3)
+    plain.fit(data, method="fixed")
+    assert reg.loss(reg(x), y) < reg.loss(plain(x), y)
+
+
+def test_shuffling_loader_and_sparse_input_give_the_tensors_answer():
+    x, y = sample(BernoulliHybrid)
+    expected = wrap(BernoulliHybrid).fit((x, y), method="plugin")
+    for data in (DataLoader(TensorDataset(x, y), 32, shuffle=True), (x.to_sparse(), y)):
+        assert wrap(BernoulliHybrid).fit(data, method="plugin").terms == pytest.approx(expected.terms, rel=1e-7)
+
+
+def test_any_model_with_a_log_prob():
+    """A Gaussian likelihood on top of the squared loss repeats it, so its variance and cross terms cancel."""
+    x, y = make("ridge", 4000)
+
+    def log_prob(model, inputs, targets):
+        return torch.distributions.Normal(model(inputs)[:, 0], 1.0).log_prob(targets)
+
+    reg = Regularized(nn.Linear(5, 1, dtype=torch.float64), nn.MSELoss(), Generative(log_prob), strength=4000)
+    terms = reg.fit((x, y), method="fixed").terms
+    assert terms.cross > 0 and terms.variance_reduction == pytest.approx(-terms.cross, rel=0.01)
+
+
+def test_state_round_trips_and_the_penalty_stays_finite():
+    x, y = sample(BernoulliHybrid)
+    x = x.float()
+    reg, fresh = (wrap(BernoulliHybrid, {"generative": Generative(), "l2": L2()}, dtype=torch.float32) for _ in "ab")
+    assert reg.penalty() == 0
+    with torch.device("meta"):  # a tensor made without device= would land here
+        result = reg.fit((x, y))
+    strengths = result.strength_by_name
+    expected = (
+        strengths["l2"] * reg.model.weight.square().sum() / 2
+        - strengths["generative"] * reg.model.log_prob(x, y).mean()
+    )
+    torch.testing.assert_close(reg.penalty(), expected / len(y))
+    fresh.load_state_dict(reg.state_dict())
+    for other in (fresh, copy.deepcopy(reg)):
+        assert other(x).equal(reg(x)) and other.strength.equal(reg.strength)
+        other.penalty().backward()
+        assert other.penalty().isfinite() and other.model.weight.grad.isfinite().all()
+
+
+def test_no_dense_matrix_at_100_000_parameters():
+    """A p x p matrix would take 80 GB."""
+    x = (torch.rand(100, 25_000) < 0.002).float().to_sparse()
+    reg = wrap(BernoulliHybrid, {"generative": Generative(), "l2": L2()}, 25_000, 4, strength=[1, 1])
+    result = reg.fit((x, torch.arange(100) % 4), method="fixed")
+    assert "p x p" not in result.curvature and objective_gradient(reg, x.double(), torch.arange(100) % 4) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("kind", "regularizer", "change", "message"),
+    [
+        (BernoulliHybrid, Generative(), lambda x, y: (2 * x, y), "from 0 to 1"),
+        (GaussianHybrid, Generative(), lambda x, y: (x * torch.arange(4), y), "Feature 0 is constant"),
+        (BernoulliHybrid, Generative(), lambda x, y: (x, y + 1), "class indices"),
+        (BernoulliHybrid, Generative(lambda *parts: own_log_prob(*parts).mean()), None, "one value per example"),
+        (BernoulliHybrid, Generative(lambda _, x, y: x.sum(1)), None, "does not depend"),
+        (BernoulliHybrid, Generative(unlabeled=np.ones((9, 3))), None, "In unlabeled="),
+    ],
+)
+def test_bad_input_is_named_and_changes_nothing(kind, regularizer, change, message):
+    reg = wrap(kind, regularizer)
+    before = flat(reg.model)
+    with pytest.raises(InputError, match=message):
+        reg.fit(change(*sample(kind)) if change else sample(kind))
+    assert flat(reg.model).equal(before)
+
+
+def test_model_without_a_likelihood_is_refused():
+    with pytest.raises(InputError, match="no method log_prob"):
+        Regularized(nn.Linear(4, 3), nn.CrossEntropyLoss(), Generative())

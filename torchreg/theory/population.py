@@ -1,0 +1,60 @@
+"""A known distribution of examples, and Theorem 1 under it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from ..data.batches import Batches
+from ..data.tensors import as_tensor
+from ..errors import InputError
+from ..fitting import Job, build_problem
+from ..guard import full_precision, modes_kept
+from ..memory import default_limit
+from ..paper.coordinates import Coordinates
+from ..paper.expansion import Expansion, expansion_of
+from ..regularized import Regularized
+from ..regularizers.penalties import Penalties
+from ..report import Reporter
+
+
+@dataclass(frozen=True)
+class Population:
+    """`outcomes` is data as `fit` takes it, in a fixed order. Without `probabilities` all are equally likely."""
+
+    outcomes: Any
+    probabilities: Any = None
+
+    @classmethod
+    def from_sampler(cls, sampler: Callable[[int], Any], size: int = 20_000) -> "Population":
+        """Stand in for a continuous distribution by `sampler(size)`, a tuple of that many examples."""
+        return cls(sampler(size))
+
+    def mass(self, n: int, like: Tensor) -> Tensor:
+        if self.probabilities is None:
+            return like.new_full((n,), 1 / n)
+        mass = as_tensor(self.probabilities).to(like).reshape(-1)
+        if len(mass) != n or not (mass >= 0).all() or not (mass.sum() - 1).abs() < 1e-5:
+            raise InputError(
+                f"probabilities must hold one value of 0 or more for each of the {n} outcomes and sum to 1, "
+                f"but there are {len(mass)} that sum to {float(mass.sum()):g}."
+            )
+        return mass / mass.sum()
+
+
+@contextmanager
+def expanded(reg: Regularized, population: Population, memory_limit: int | None) -> Iterator[Expansion]:
+    """The expansion at the risk's minimiser. `reg` keeps its weights and whatever data it has seen."""
+    if not isinstance(reg, Regularized) or not isinstance(population, Population):
+        raise InputError("Pass torchreg.Regularized(model, loss, regularizer) and theory.Population(outcomes).")
+    layout = reg.penalties.layout
+    with full_precision(layout.device), modes_kept(reg):
+        reg.eval()
+        penalties, limit = Penalties(reg.penalties.regularizer, layout), memory_limit or default_limit(layout.device)
+        batches = Batches(population.outcomes, layout, reg.unpack)
+        for penalty in penalties:
+            penalty.prepare(batches)
+        problem = build_problem(Job(reg.__dict__["loss"], penalties, batches, "plugin", None, Reporter(), limit))
+        yield expansion_of(problem, population.mass(problem.n, problem.start), Coordinates(penalties), limit)
