@@ -146,7 +146,7 @@ class SmoothEpsilonInsensitive(_Pointwise):
     def _or_default(self, given: float | None, target: Tensor | None = None) -> float:
         if given is not None:
             return given
-        stored = self.spread.tolist()
+        stored = float(self.spread)
         return SPREAD_SHARE * (_spread(target) if math.isnan(stored) and target is not None else stored)
 
 

@@ -1,0 +1,146 @@
+"""Fit a kernel machine as a linear model on its basis, and choose its width and centres by that fit's score."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..data.batches import Batch, Batches
+from ..layout import Layout
+from ..memory import require
+from ..regularizers.penalties import Penalties
+from ..report import Reporter
+from ..result import Status
+from ..tuning.line import Precision, minimise
+from .kernels import Basis, factorize, spread_rows
+from .zero_linear import zero_linear
+
+if TYPE_CHECKING:
+    from ..fitting import Job
+    from ..tuning.methods import Outcome
+
+ScaledKernel = Callable[[Tensor, Tensor, float], Tensor]  # its last argument is the width
+
+MOST_CENTRES = 2000  # by default
+LADDER = (200, 600)  # the smaller numbers of centres on which the width is searched
+WORTH_MORE_CENTRES = 0.3  # the fall in the score, in standard errors, that the last rung must have brought
+WIDTH_RANGE = math.log(100)  # either way from the data's own scale
+HELD_ENTRIES = 2**23  # more features than this are computed chunk by chunk
+MATRICES = 10  # of centres x centres, alive at once
+
+
+class Expansion(NamedTuple):
+    centres: Tensor
+    lower: Tensor
+    width: float
+    outcome: "Outcome"
+
+    @property
+    def risk(self) -> float:
+        return self.outcome.result.risk
+
+
+@dataclass(frozen=True)
+class _Chunks:
+    """The data with its points turned into features, a few rows at a time."""
+
+    data: Batch
+    features: Callable[[Tensor], Tensor]
+    rows: int
+
+    def __iter__(self) -> Iterator[Batch]:
+        for chunk in self.data.split(self.rows):
+            yield chunk._replace(args=(self.features(chunk.args[0]),))
+
+
+@dataclass(frozen=True)
+class KernelFit:
+    """`data` has the points that the kernel reads as its one input."""
+
+    job: "Job"
+    solve: Callable[["Job"], "Outcome"]
+    data: Batch
+    outputs: int
+    bias: bool
+
+    def linear(self, features: Tensor | _Chunks, columns: int, reporter: Reporter) -> "Outcome":
+        """The job, on a linear model of the features. Its parameters have the kernel machine's names."""
+        whole = isinstance(features, Tensor)
+        device = self.job.batches.layout.device
+        layout = Layout(zero_linear(columns, self.outputs, self.bias, torch.float64, device))
+        batches = Batches(
+            self.data._replace(args=(features,)) if whole else features,
+            layout,
+            unpack=lambda batch: (batch.args, batch.targets),
+            sample_weight=lambda batch: batch.weights,
+            groups=lambda batch: batch.groups,
+        )
+        penalties = Penalties(self.job.penalties.regularizer, layout)
+        return self.solve(replace(self.job, batches=batches, penalties=penalties, reporter=reporter))
+
+    def at(self, kernel: ScaledKernel, width: float, count: int | None, reporter: Reporter) -> Expansion:
+        """The fit with this width on up to `count` centres."""
+        points = self.data.args[0]
+        rows = spread_rows(points, count or MOST_CENTRES)
+        self._require(len(rows))
+        every_row = len(rows) == len(points)
+        candidates = points if every_row else points[rows]
+        basis, own = factorize(kernel(candidates, candidates, width))
+        centres = candidates[basis.kept]
+        features = own if every_row else self._features(kernel, width, centres, basis)
+        return Expansion(centres, basis.lower, width, self.linear(features, len(centres), reporter))
+
+    def search(self, kernel: ScaledKernel, scale: float, count: int | None) -> Expansion:
+        """Search the width on few centres, and again on more for as long as more centres lower the score.
+
+        Few centres favour a wide kernel, so each search starts from the last and looks narrower first.
+        """
+        top = len(spread_rows(self.data.args[0], count or MOST_CENTRES))
+        self._require(top)
+        first, *higher = [rung for rung in LADDER if rung < 0.75 * top] + [top]
+        best = self._best_width(kernel, scale, first, self._quietly(kernel, scale, first), 0.55)
+        for rung in higher:
+            before, best = best, self._quietly(kernel, best.width, rung)
+            if before.risk - best.risk <= WORTH_MORE_CENTRES * best.outcome.result.risk_error:
+                if count is None:
+                    break
+            elif rung < LADDER[-1] / 0.75:
+                best = self._best_width(kernel, scale, rung, best, 0.35)
+        else:
+            rung = top
+        if self.job.reporter.writer is not None:  # the dashboard shows the last search over strengths alone
+            return self.at(kernel, best.width, rung, self.job.reporter)
+        return best
+
+    def _best_width(self, kernel: ScaledKernel, scale: float, count: int, start: Expansion, step: float) -> Expansion:
+        best = start
+
+        def evaluate(narrowing: float) -> float:
+            nonlocal best
+            fit = self._quietly(kernel, scale * math.exp(-narrowing), count)
+            best = min(best, fit, key=lambda expansion: expansion.risk)
+            return fit.risk
+
+        negligible = 0.03 * start.outcome.result.risk_error
+        seen = {math.log(scale / start.width): start.risk}
+        status = minimise(evaluate, seen, step, (-WIDTH_RANGE, WIDTH_RANGE), Precision(0.3, negligible, negligible))
+        if status is not Status.NOT_CONVERGED:
+            return best
+        return best._replace(outcome=replace(best.outcome, result=replace(best.outcome.result, status=status)))
+
+    def _quietly(self, kernel: ScaledKernel, width: float, count: int) -> Expansion:
+        return self.at(kernel, width, count, Reporter(progress=False))
+
+    def _features(self, kernel: ScaledKernel, width: float, centres: Tensor, basis: Basis) -> Tensor | _Chunks:
+        def features(points: Tensor) -> Tensor:
+            return basis.features(kernel(points, centres, width))
+
+        if self.data.size * len(centres) <= HELD_ENTRIES:
+            return features(self.data.args[0])
+        return _Chunks(self.data, features, HELD_ENTRIES // 4 // len(centres))
+
+    def _require(self, count: int) -> None:
+        require(8 * MATRICES * count**2, self.job.limit, f"A kernel machine on {count:,} centres", "Lower centres=")
