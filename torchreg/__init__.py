@@ -1,8 +1,9 @@
 """Learn the regularization strength of a PyTorch model from its training data."""
 
-from . import losses, models
+from . import losses, models, theory
 from .errors import FitError, InputError, MemoryLimitError, TorchregError
 from .regularized import Regularized
+from .regularizers.generative import Generative
 from .regularizers.l2 import L2
 from .regularizers.task_affinity import TaskAffinity
 from .result import Result, Status, Terms
@@ -10,6 +11,7 @@ from .result import Result, Status, Terms
 __all__ = [
     "L2",
     "FitError",
+    "Generative",
     "InputError",
     "MemoryLimitError",
     "Regularized",
@@ -20,4 +22,5 @@ __all__ = [
     "TorchregError",
     "losses",
     "models",
+    "theory",
 ]

@@ -50,6 +50,7 @@ class Form:
     cost: float  # multiplications in one factorization
     patience = 1  # refit steps that one factorization should serve
     exact = True  # False if it is only a preconditioner and cannot score
+    drifts = False  # True if its approximation depends on what it was asked before
 
     def __call__(self, point: Point, term: Term, purpose: Purpose) -> Curvature:
         raise NotImplementedError
@@ -62,4 +63,5 @@ class Form:
 
 def patience_for(cost: float, pass_entries: float) -> int:
     """Refit steps, each two memory-bound passes over the data, that take as long as one factorization."""
-    return min(1 + int(cost / (30 * pass_entries + 1e7)), 30)
+    steps = cost / (15 * pass_entries + 4e6)
+    return 1 if steps < 1 else min(3 + int(steps), 30)

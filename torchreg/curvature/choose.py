@@ -12,6 +12,7 @@ from .primal import Primal
 from .tasks import TasksForm, couples_only_tasks, low_rank_split
 
 CHEAP_COUPLING = 2e9  # multiplications up to which interacting outputs get their exact Hessian
+FEW_COUPLED = 300  # parameters up to which they get it however many the rows
 CHEAP_TASKS = 2e7  # up to which one small matrix beats the many calls that task blocks take
 MOST_COUPLING = 3e10  # when there is no other exact form
 MOST_BLOCKS = 1e10  # for several wide blocks; past it, a few well-preconditioned fits are faster
@@ -30,7 +31,9 @@ def choose_form(point: Point, term: Term, limit: int) -> Form:
     stored = size * (n * count if problem.groups is not None else n if term.reads_data else 0)
     fits = 8 * (6 * size**2 + 3 * stored + 3 * n * count**2 * (not problem.losses.family.separable)) <= limit
     coupled = CoupledForm(cost, patience_for(cost, n * size / count)) if fits else None
-    if coupled and cost <= CHEAP_COUPLING and not problem.losses.family.separable:
+    # Class blocks are cheaper, but they need more refit steps and only approximate the optimism.
+    worth_coupling = size <= FEW_COUPLED or cost <= CHEAP_COUPLING / (1 if n < 5 * size else 4)
+    if coupled and worth_coupling and not problem.losses.family.separable:
         return coupled
     if isinstance(design, SharedDesign) and design.index.numel() == size:
         blocks = _blocks(design, point, term, limit) if not term.reads_data and (fits or not term.dense) else None

@@ -61,17 +61,13 @@ class Coupled(Curvature):
 
     def shifts(self) -> Tensor:
         point, root = self.point, self.factor.root
-        chunks = point.design.rotated(root)
         if point.problem.groups is not None:
-            whitened = torch.cat([chunk for _, chunk in chunks])
+            whitened = torch.cat([chunk for _, chunk in point.design.rotated(root)])
             return group_shifts(whitened, point.gradient, self.hessian, point.problem.groups)
-        push = self.term.example_gradients(point.theta) @ root if self.term.reads_data else None
-        return torch.cat(
-            [
-                example_shifts(chunk, point.gradient[rows], self.hessian[rows], None if push is None else push[rows])
-                for rows, chunk in chunks
-            ]
-        )
+        push: Tensor | float = 0.0
+        if self.term.reads_data:
+            push = point.design.apply_each(self.term.example_gradients(point.theta) @ (root @ root.T))
+        return example_shifts(point.design.kernels(root), point.gradient, self.hessian, push)
 
     def variances(self) -> Tensor:
         return self.factor.root.square().sum(1)

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..problem.features import Features
 from .base import Purpose
 from .block import Block, multiple_of, span_of
-from .factor import Factor
+from .factor import FAST_FROM, FAST_PIVOT, Factor
 
 LEAST_WEIGHT = 1e-10  # of the largest; leverage is divided by w
 
@@ -24,7 +24,11 @@ class RowGram:
 
     def __init__(self, features: Features) -> None:
         self.features = features
+        self.fast = features.rows**2 * features.columns > FAST_FROM and features.columns > 4 * features.rows
         self._penalty: Tensor | None = None
+
+    def use_float64(self) -> None:
+        self.fast, self._penalty = False, None
 
     def scale_for(self, penalty: Tensor) -> float:
         """c such that G = `matrix` / c."""
@@ -32,7 +36,7 @@ class RowGram:
         if factor is not None:
             return factor
         self._penalty = penalty
-        self.matrix = self.features.row_gram(penalty.reciprocal().where(penalty > 0, 0))
+        self.matrix = self.features.row_gram(penalty.reciprocal().where(penalty > 0, 0), self.fast)
         self.free = (penalty == 0).nonzero()[:, 0]
         units = penalty.new_zeros(len(penalty), len(self.free))
         units[self.free] = torch.eye(len(self.free), dtype=penalty.dtype, device=penalty.device)
@@ -50,16 +54,23 @@ class Dual:
     def __call__(self, weights: Tensor, penalty: Tensor, purpose: Purpose) -> Block:
         factor = self.gram.scale_for(penalty)
         scale = weights.clamp(min=LEAST_WEIGHT * weights.max()).sqrt()[:, None]
+        inner = self._inner(weights, scale, factor, purpose)
+        if self.gram.fast and inner.smallest_pivot < FAST_PIVOT:
+            self.gram.use_float64()
+            return self(weights, penalty, purpose)
+        return DualBlock(self.gram, scale, penalty, inner)
+
+    def _inner(self, weights: Tensor, scale: Tensor, factor: float, purpose: Purpose) -> "Factor | Eigen":
         basis = self._basis
         if basis is None or basis[0] is not self.gram.matrix or not weights.equal(basis[1]):
             matrix = scale * self.gram.matrix * scale.T
             if purpose is not Purpose.SCAN:
                 matrix /= factor
                 matrix.diagonal().add_(1)
-                return DualBlock(self.gram, scale, penalty, Factor(matrix))
+                return Factor(matrix)
             values, vectors = torch.linalg.eigh(matrix)
             basis = self._basis = (self.gram.matrix, weights, values.clamp(min=0), vectors)
-        return DualBlock(self.gram, scale, penalty, Eigen(basis[2] / factor, basis[3]))
+        return Eigen(basis[2] / factor, basis[3])
 
 
 class Eigen:
@@ -70,6 +81,10 @@ class Eigen:
 
     def solve(self, right: Tensor) -> Tensor:
         return self.vectors @ (self.vectors.T @ right / (1 + self.values[:, None]))
+
+    @property
+    def smallest_pivot(self) -> float:
+        return float((1 + self.values[0]) / (1 + self.values.mean()))
 
     @property
     def root(self) -> Tensor:

@@ -12,20 +12,13 @@ def scalar_shifts(leverage: Tensor, gradient: Tensor, curvature: Tensor) -> Tens
     return leverage * gradient / (1 - leverage * curvature).clamp(min=LEAST_SLACK)
 
 
-def example_shifts(whitened: Tensor, gradient: Tensor, hessian: Tensor, push: Tensor | None = None) -> Tensor:
-    """`whitened` is J R for each example, (n, K, m), where R R^T = A^-1.
-
-    `push` is R^T times any further gradient that leaves with the example, (n, m).
-    """
-    force = (gradient[:, None] @ whitened)[:, 0]
-    force = force if push is None else force + push
-    if whitened.shape[1] == 1:
-        leverage = whitened.square().sum(2)
-        slack = (1 - leverage * hessian.reshape(-1, 1)).clamp(min=LEAST_SLACK)
-        return (whitened[:, 0] * force).sum(1, keepdim=True) / slack
-    kernel = whitened @ whitened.mT
-    product = kernel @ hessian if hessian.ndim == 3 else kernel * hessian[:, None]
-    return _solve_removed(product, whitened @ force[:, :, None])[:, :, 0]
+def example_shifts(kernels: Tensor, gradient: Tensor, hessian: Tensor, push: Tensor | float = 0.0) -> Tensor:
+    """Outputs that interact. `push` is J A^-1 times any further gradient that leaves with the example."""
+    first_order = (kernels * gradient[:, None]).sum(2) + push
+    if gradient.shape[1] == 1:
+        return first_order / (1 - kernels[:, 0] * hessian).clamp(min=LEAST_SLACK)
+    product = kernels @ hessian if hessian.ndim == 3 else kernels * hessian[:, None]
+    return _solve_removed(product, first_order[:, :, None])[:, :, 0]
 
 
 def group_shifts(whitened: Tensor, gradient: Tensor, hessian: Tensor, groups: Tensor) -> Tensor:

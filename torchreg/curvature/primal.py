@@ -10,10 +10,8 @@ from ..data.store import RowStore
 from ..problem.features import Features
 from .base import Purpose
 from .block import Block, multiple_of, span_of
-from .factor import Factor
+from .factor import FAST_FROM, FAST_PIVOT, Factor
 
-FAST_FROM = 1e8  # multiplications in X^T W X from which float32 products pay
-FAST_PIVOT = 1e-3  # float32 rounding is about 1e-6 of the diagonal, so leverage keeps 3 digits
 FAST_LEVERAGE = 0.99  # nearer to 1, the difference from 1 needs float64
 STEP_DRIFT, SCORE_DRIFT = 0.5, 0.15
 

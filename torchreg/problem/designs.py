@@ -35,6 +35,15 @@ class Design:
         """J M for a (p, m) matrix, in chunks of shape (rows, K, m)."""
         raise NotImplementedError
 
+    def kernels(self, root: Tensor) -> Tensor:
+        """J_i R R^T J_i^T, as (n, K, K)."""
+        return torch.cat([torch.einsum("nkm,njm->nkj", chunk, chunk) for _, chunk in self.rotated(root)])
+
+    def apply_each(self, directions: Tensor) -> Tensor:
+        """J_i d_i for (n, p) directions."""
+        identity = torch.eye(self.size, dtype=directions.dtype, device=directions.device)
+        return torch.cat([(chunk * directions[rows, None]).sum(2) for rows, chunk in self.rotated(identity)])
+
 
 class JacobianDesign(Design):
     """No structure: the whole (n, K, p) tensor."""
@@ -126,6 +135,25 @@ class SharedDesign(HeadDesign):
     def rotated(self, matrix: Tensor) -> Iterator[tuple[slice, Tensor]]:
         for rows, chunk in self.features.rotated(matrix[self.index.T].flatten(1)):
             yield rows, chunk.view(len(chunk), len(self.index), -1)
+
+    def kernels(self, root: Tensor) -> Tensor:
+        """One quadratic form for each pair of outputs, which takes half the products of `rotated`."""
+        count, width = self.index.shape
+        first, second = torch.triu_indices(count, count, device=root.device)
+        blocks = (root @ root.T)[self.index[first].T[:, :, None], self.index[second]]  # (D, pairs, D)
+        pair_of = first.new_empty(count, count)
+        pair_of[first, second] = pair_of[second, first] = torch.arange(len(first), device=root.device)
+        identity = torch.eye(width, dtype=root.dtype, device=root.device)
+        parts = []
+        for _, chunk in self.features.rotated(torch.cat([identity[:, None], blocks], 1).flatten(1)):
+            chunk = chunk.view(len(chunk), -1, width)
+            parts.append(chunk[:, 1:].mul_(chunk[:, :1]).sum(2))
+        return torch.cat(parts)[:, pair_of]
+
+    def apply_each(self, directions: Tensor) -> Tensor:
+        identity = torch.eye(self.index.shape[1], dtype=directions.dtype, device=directions.device)
+        chunks = self.features.rotated(identity)
+        return torch.cat([(directions[rows][:, self.index] * chunk[:, None]).sum(2) for rows, chunk in chunks])
 
 
 class TaskDesign(HeadDesign):

@@ -17,8 +17,8 @@ CUDA_CHUNK_ENTRIES = 2**25
 TILE = 96  # narrower tiles save more of a symmetric product, but multiply less efficiently
 
 
-def chunk_rows(columns: int, device: torch.device) -> int:
-    return max(512, (CHUNK_ENTRIES if device.type == "cpu" else CUDA_CHUNK_ENTRIES) // max(columns, 1))
+def chunk_rows(columns: int, device: torch.device, least: int = 512) -> int:
+    return max(least, (CHUNK_ENTRIES if device.type == "cpu" else CUDA_CHUNK_ENTRIES) // max(columns, 1))
 
 
 class Features:
@@ -42,7 +42,7 @@ class Features:
         """X^T diag(weights) X."""
         raise NotImplementedError
 
-    def row_gram(self, scales: Tensor) -> Tensor:
+    def row_gram(self, scales: Tensor, fast: bool = False) -> Tensor:
         """X diag(scales) X^T."""
         raise NotImplementedError
 
@@ -86,21 +86,25 @@ class Dense(Features):
         assert total is not None
         return _mirrored(total)
 
-    def row_gram(self, scales: Tensor) -> Tensor:
+    def row_gram(self, scales: Tensor, fast: bool = False) -> Tensor:
         parts = [part for _, part in self.store]
-        matrix = (parts[0] if len(parts) == 1 else torch.cat(parts)).double()
-        width = chunk_rows(self.rows, matrix.device)
-        total = matrix.new_zeros(self.rows, self.rows)
-        for block, block_scales in zip(matrix.split(width, 1), scales.split(width), strict=True):
-            total += _lower_product((block * block_scales).T, block.T)
-        return _mirrored(total)
+        matrix = parts[0] if len(parts) == 1 else torch.cat(parts)
+        width, dtype = 2 * chunk_rows(self.rows, matrix.device), torch.float32 if fast else torch.float64
+        total = scales.new_zeros(self.rows, self.rows)
+        largest = scales.max().clamp(min=1e-300)  # keeps float32 in range
+        for block, roots in zip(matrix.split(width, 1), (scales / largest).sqrt().to(dtype).split(width), strict=True):
+            scaled = (block.to(dtype) * roots).T
+            total += _lower_product(scaled, scaled)
+        return _mirrored(total).mul_(largest)
 
     def squares(self, weights: Tensor) -> Tensor:
-        first, *others = (chunk.square().T @ weights[rows] for rows, chunk in self.chunks(False, self.columns))
-        return sum(others, first)
+        total = weights.new_zeros(weights.shape[1], self.columns)
+        for rows, chunk in self.chunks(False, 4 * self.columns, least=8):
+            total.addmm_(weights[rows].T, chunk.square())
+        return total.T
 
-    def chunks(self, fast: bool, width: int) -> Iterator[tuple[slice, Tensor]]:
-        step = chunk_rows(width, self.store.first.device)
+    def chunks(self, fast: bool, width: int, least: int = 512) -> Iterator[tuple[slice, Tensor]]:
+        step = chunk_rows(width, self.store.first.device, least)
         for rows, part in self.store:
             for start in range(0, len(part), step):
                 chunk = part[start : start + step]
@@ -154,7 +158,7 @@ class Sparse(Features):
     def gram(self, weights: Tensor, fast: bool = False) -> Tensor:
         return (_scaled(self._transpose, weights[self._transpose.col_indices()]) @ self._matrix).to_dense()
 
-    def row_gram(self, scales: Tensor) -> Tensor:
+    def row_gram(self, scales: Tensor, fast: bool = False) -> Tensor:
         return (_scaled(self._matrix, scales[self._matrix.col_indices()]) @ self._transpose).to_dense()
 
     def squares(self, weights: Tensor) -> Tensor:
@@ -195,8 +199,8 @@ class WithIntercept(Features):
         border = self.transposed_times(weights[:, None])
         return torch.cat([torch.cat([self.inner.gram(weights, fast), border[:-1].T]), border], 1)
 
-    def row_gram(self, scales: Tensor) -> Tensor:
-        return self.inner.row_gram(scales[:-1]).add_(scales[-1])
+    def row_gram(self, scales: Tensor, fast: bool = False) -> Tensor:
+        return self.inner.row_gram(scales[:-1], fast).add_(scales[-1])
 
     def squares(self, weights: Tensor) -> Tensor:
         return torch.cat([self.inner.squares(weights), weights.sum(0, keepdim=True)])

@@ -16,7 +16,7 @@ from ..regularizers.terms import Term
 from ..result import Terms
 from .folds import assign_folds
 
-NUDGE = 1e-3  # in log strength, for the slope of the one-step score
+NUDGE, COSTLY_NUDGE = 1e-3, 0.02  # in log strength, for the score's slope; costly products may be float32
 FOLD_NUDGE = 0.2  # refits are less exact, so their difference needs a longer step
 FOLD_TOLERANCE, FINAL_TOLERANCE = 1e-6, 1e-8
 
@@ -89,6 +89,7 @@ class OneStep(Scorer):
 
     def __init__(self, start: Point, penalties: Penalties, form: Form) -> None:
         self.start, self.penalties, self.form, self.costly = start, penalties, form, form.costly
+        self.nudge = COSTLY_NUDGE if form.costly else NUDGE
         self.name = f"one-step leave-one-{'out' if start.problem.groups is None else 'group-out'}"
 
     def __call__(self, strengths: Strengths, near: Trial | None, scan: bool = False) -> Trial:
@@ -102,26 +103,26 @@ class OneStep(Scorer):
 
     def slope(self, trial: Trial, entry: int) -> float:
         moving = self.penalties.term(_one_scaled(self.penalties, trial, entry, 1.0, 0.0))
-        raised = self.penalties.term(_one_scaled(self.penalties, trial, entry, 1 + NUDGE, 1.0))
-        return float(self._score(self._nudged(trial, moving), raised) - self._base(trial)) / NUDGE
+        raised = self.penalties.term(_one_scaled(self.penalties, trial, entry, 1 + self.nudge, 1.0))
+        return float(self._score(self._nudged(trial, moving), raised) - self._base(trial)) / self.nudge
 
     def terms(self, trial: Trial) -> Terms:
         """Raise the strength a little in one place at a time: in A, in the gradient that leaves with an
         example, and in the fit."""
         point, term = trial.point, self.penalties.term(trial.strengths)
-        raised = self.penalties.term(self.penalties.scaled(trial.strengths, 1 + NUDGE))
+        raised = self.penalties.term(self.penalties.scaled(trial.strengths, 1 + self.nudge))
         base, moved = self._base(trial), self._nudged(trial, term)
         stiffer = self._score(point, raised)
         cross = self._score(point, _WithLeavingOf(term, raised)) if term.reads_data else base
         bias = (point.gradient * (moved.outputs - point.outputs)).sum() / point.problem.n
         parts = [bias, stiffer - cross, self._score(moved, raised) - stiffer - bias, cross - base]
-        return Terms(*(torch.stack(parts) / NUDGE).tolist())
+        return Terms(*(torch.stack(parts) / self.nudge).tolist())
 
     def _nudged(self, trial: Trial, moving: Term) -> Point:
-        return trial.point.stepped(-NUDGE * trial.curvature.solve(moving.gradient(trial.point.theta)))
+        return trial.point.stepped(-self.nudge * trial.curvature.solve(moving.gradient(trial.point.theta)))
 
     def _base(self, trial: Trial) -> Tensor:
-        if trial.curvature is self._latest or not self.costly:
+        if trial.curvature is self._latest or not self.form.drifts:
             return trial.left_out.values.mean()
         # The form may have changed its basis since, and a difference needs both scores from the same one.
         return self._score(trial.point, self.penalties.term(trial.strengths))

@@ -14,7 +14,7 @@ from ..regularizers.base import Posterior
 from ..regularizers.penalties import Penalties, Strengths
 from ..report import Reporter
 from ..result import CurvePoint, Status, Step
-from .line import Precision, minimise
+from .line import LONGEST_STEP, Precision, minimise
 from .scan import WIDEST, scan
 from .scorers import Scorer, Trial
 
@@ -60,11 +60,13 @@ class Search:
 
         exact = first.point.curvature.equal(self.start.curvature)
         precision = self._precision(first, exact)
-        seen, status, step = {0.0: first.risk}, None, 1.0
+        seen, status = {0.0: first.risk}, None
         bounds = (min(spread, default=0) - WIDEST, max(spread, default=0) + math.log(first.point.problem.n) + WIDEST)
         found = scan(first.curvature, self.start.theta.device, exact, 1 if self.scorer.costly else 2 * exact)
         if found is None:
-            seen |= {position: evaluate(position) for position in spread}
+            guess = self._evidence_step(first)
+            seen |= {position: evaluate(position) for position in dict.fromkeys([guess, *spread])}
+            step = 0.7
         else:
             if abs(found.best) > 1e-6:
                 seen[found.best] = evaluate(found.best)
@@ -126,6 +128,16 @@ class Search:
         )
         return best
 
+    def _evidence_step(self, trial: Trial) -> float:
+        """Where to look second. The evidence is highest where theta . r' matches n times the optimism."""
+        term = self.penalties.term(trial.strengths)
+        size = 2 * float(term.value(trial.point.theta))
+        wanted = trial.point.problem.n * (trial.risk - trial.training_loss)
+        if not term.quadratic or not 0 < wanted < math.inf or size <= 0:
+            return 1.0
+        step = 1.3 * math.log(wanted / size)  # the fixed-point step falls short
+        return math.copysign(min(max(abs(step), 0.5), LONGEST_STEP), step)
+
     def _precision(self, trial: Trial, quadratic: bool) -> Precision:
         noise = min(trial.dispersion, abs(trial.risk))
         n, blind = trial.point.problem.n, self.start.values
@@ -136,7 +148,7 @@ class Search:
         classifies = isinstance(family, Logistic | Softmax) or alike
         enough = float(blind.mean()) / n if classifies else -math.inf
         if self.scorer.costly:
-            return Precision(0.15, 1e-4 * noise, 1e-4 * noise, enough)
+            return Precision(0.15, 3e-4 * noise, 1e-4 * noise, enough)
         return Precision(0.01, 1e-13 * noise, 1e-5 * noise / n, enough)
 
 

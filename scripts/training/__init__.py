@@ -1,0 +1,1 @@
+"""The parts of train.py: its configuration and its data."""

@@ -1,0 +1,76 @@
+"""A bundled data set or a CSV file, as numeric features and a target."""
+
+import csv
+
+import pandas as pd
+
+from torchreg import InputError
+from torchreg.regularizers.patterns import suggestion
+
+from .config import DataConfig
+
+BUNDLED = ("breast_cancer", "diabetes", "digits", "iris", "wine")
+NUMBER_LIKE = r"[-+(\u2212$\u20ac\u00a3' ]*[\d.,][\d.,' \u00a0\u202f]*(?:[eE][-+]?\d+)?[-)%$\u20ac\u00a3 ]*"
+
+
+def read_table(config: DataConfig) -> tuple[pd.DataFrame, pd.Series]:
+    """Text columns become one indicator for each value."""
+    if not config.path:
+        if config.name not in BUNDLED:
+            raise InputError(f"[data] needs a path, or the name of a bundled set. {suggestion(config.name, BUNDLED)}")
+        from sklearn import datasets
+
+        return getattr(datasets, f"load_{config.name}")(return_X_y=True, as_frame=True)
+    table = _read_csv(config)
+    for name in {config.target, *config.drop, *config.categorical} - set(table):
+        raise InputError(
+            f"{config.path} has no column {name!r}. {suggestion(name, table.columns)} If the header is not the "
+            "first line, set skip_rows in [data]; if the columns were split wrongly, set separator."
+        )
+    table = table.drop(columns=config.drop)
+    text = [name for name in table if not pd.api.types.is_numeric_dtype(table[name])]
+    for name in table:
+        if table[name].isna().any():
+            row = table[name].isna().idxmax()
+            raise InputError(f"Column {name!r} has no value in data row {row + 1}. Fill it, or drop the row or column.")
+        if name in text:
+            table[name] = table[name].astype(str).str.strip()
+            if name not in config.categorical:
+                _check_text(table[name], config)
+    target = table.pop(config.target)
+    if table.empty:
+        raise InputError(f"{config.path} has no rows, or no columns besides the target.")
+    return pd.get_dummies(table, columns=[name for name in table if name in (*text, *config.categorical)]), target
+
+
+def _read_csv(config: DataConfig) -> pd.DataFrame:
+    try:
+        table = pd.read_csv(
+            config.path,
+            sep=config.separator or None,
+            engine="python",
+            decimal=config.decimal,
+            encoding=config.encoding,
+            skiprows=config.skip_rows,
+            skipinitialspace=True,
+        )
+    except (OSError, ValueError, LookupError, csv.Error) as error:
+        raise InputError(
+            f"Cannot read {config.path}: {error}. Check path, encoding, separator and skip_rows (for a title) in [data]."
+        ) from error
+    # Spreadsheets leave empty rows and columns, and pandas a nameless column of row numbers.
+    table = table.dropna(how="all").rename(columns=str.strip)
+    return table.loc[:, ~table.columns.str.fullmatch(r"Unnamed: \d+|")]
+
+
+def _check_text(column: pd.Series, config: DataConfig) -> None:
+    """Numbers that failed to parse, and names or ids, must not silently become categories."""
+    if column.str.fullmatch(NUMBER_LIKE).mean() > 0.5:
+        unparsed = pd.to_numeric(column.str.replace(config.decimal, "."), errors="coerce").isna()
+        row = unparsed.idxmax()
+        raise InputError(
+            f"Column {column.name!r} looks numeric, but data row {row + 1} holds {column[row]!r}. Correct it, "
+            "set decimal in [data], or list the column under categorical."
+        )
+    if column.nunique() > max(len(column) / 2, 10):
+        raise InputError(f"Column {column.name!r} is text that differs in most rows. List it under drop in [data].")
