@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from . import ranks
 from .adaptive import AdaptiveLoss
 from .data.batches import Batches
 from .data.tensors import as_tensor
@@ -186,9 +187,10 @@ def _counted_targets(batches: Batches) -> Tensor:
     if not isinstance(batches.sample.targets, Tensor):
         raise InputError("The losses of torchreg.losses need one tensor of targets.")
     parts = [batch.targets if batch.weights is None else batch.targets[batch.weights > 0] for batch in batches]
-    if not any(map(len, parts)):
+    targets = torch.cat(ranks.gathered(torch.cat(parts), batches.layout.device)).double()
+    if not len(targets):
         raise InputError("Every example has zero weight, so nothing can be fitted.")
-    return torch.cat(parts).double()
+    return targets
 
 
 def _shaped_like(output: Tensor, target: Tensor) -> Tensor:

@@ -27,7 +27,7 @@ ScaledKernel = Callable[[Tensor, Tensor, float], Tensor]  # its last argument is
 MOST_CENTRES = 2000  # by default
 LADDER = (200, 600)  # the smaller numbers of centres on which the width is searched
 WORTH_MORE_CENTRES = 0.3  # the fall in the score, in standard errors, that the last rung must have brought
-WIDTH_RANGE = math.log(100)  # either way from the data's own scale
+NARROWINGS = (-math.log(30), math.log(1000))  # from the data's own scale; a wider kernel differs only by rounding
 HELD_ENTRIES = 2**23  # more features than this are computed chunk by chunk
 MATRICES = 10  # of centres x centres, alive at once
 
@@ -126,7 +126,7 @@ class KernelFit:
 
         negligible = 0.03 * start.outcome.result.risk_error
         seen = {math.log(scale / start.width): start.risk}
-        status = minimise(evaluate, seen, step, (-WIDTH_RANGE, WIDTH_RANGE), Precision(0.3, negligible, negligible))
+        status = minimise(evaluate, seen, step, NARROWINGS, Precision(0.3, negligible, negligible))
         if status is not Status.NOT_CONVERGED:
             return best
         return best._replace(outcome=replace(best.outcome, result=replace(best.outcome.result, status=status)))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from .. import ranks
 from ..adaptive import Adaptive
 from ..data.batches import Batch
 from ..data.tensors import check_finite, join_rows
@@ -111,6 +112,8 @@ class KernelMachine(Adaptive):
         return regularizer
 
     def adapt(self, job: "Job", solve: Callable[["Job"], "Outcome"]) -> "Outcome":
+        if ranks.count() > 1:
+            raise InputError("A kernel machine needs all its rows in one process. Fit it outside torch.distributed.")
         data = join_rows([self._mapped(part) for batch in job.batches for part in self._parts(batch)])
         points = data.args[0]
         check_finite(points, "features")
