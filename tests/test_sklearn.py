@@ -1,0 +1,139 @@
+"""The estimators against scikit-learn's own checks and models."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+from helpers import brute_force_risk, make
+from sklearn import config_context
+from sklearn.kernel_ridge import KernelRidge
+from sklearn.linear_model import LogisticRegression, PoissonRegressor, Ridge
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import check_dataframe_column_names_consistency, check_estimator
+from torch import nn
+
+import torchreg
+from torchreg.sklearn import RegularizedClassifier, RegularizedRegressor
+
+WEIGHTS_ARE_NOT_REPEATS = "A row is left out whole, whereas a repeated row would be scored by its own copies."
+EXCEPTIONS = {
+    "check_sample_weight_equivalence_on_dense_data": WEIGHTS_ARE_NOT_REPEATS,
+    "check_sample_weight_equivalence_on_sparse_data": WEIGHTS_ARE_NOT_REPEATS,
+}
+
+
+def arrays(kind, *shape):
+    return tuple(part.numpy() for part in make(kind, *shape))
+
+
+@pytest.mark.parametrize(
+    "estimator", [RegularizedRegressor(), RegularizedClassifier(), RegularizedRegressor(kernel="gaussian")], ids=repr
+)
+def test_check_estimator(estimator):
+    outcomes = check_estimator(estimator, expected_failed_checks=EXCEPTIONS, on_skip=None)
+    assert sum(outcome["status"] == "passed" for outcome in outcomes) > 40
+    check_dataframe_column_names_consistency(type(estimator).__name__, estimator)
+
+
+@pytest.mark.parametrize("outputs", [1, 2])
+def test_regressor_is_ridge_at_its_strength(outputs):
+    x, y = arrays("ridge")
+    y = y if outputs == 1 else np.c_[y, x[:, 0] - y]
+    ours = RegularizedRegressor().fit(x, y)
+    peer = Ridge(ours.strength_ * outputs / 2).fit(x, y)
+    for got, expected in ((ours.coef_, peer.coef_), (ours.intercept_, peer.intercept_)):
+        np.testing.assert_allclose(got, expected, strict=True)
+
+
+def test_poisson_predicts_rates():
+    x, y = arrays("poisson")
+    ours = RegularizedRegressor("poisson").fit(x, y)
+    peer = PoissonRegressor(alpha=ours.strength_ / len(y), tol=1e-10).fit(x, y)
+    np.testing.assert_allclose(ours.predict(x), peer.predict(x), rtol=1e-6)
+
+
+def test_kernel_regressor_is_kernel_ridge():
+    x, y = arrays("ridge")
+    ours = RegularizedRegressor(kernel="gaussian", fit_intercept=False).fit(x, np.sin(y))
+    peer = KernelRidge(ours.strength_ / 2, kernel="rbf", gamma=1 / (2 * ours.width_**2)).fit(x, np.sin(y))
+    np.testing.assert_allclose(pickle.loads(pickle.dumps(ours)).predict(x + 1), peer.predict(x + 1), atol=1e-8)
+    assert not hasattr(ours, "coef_")
+
+
+@pytest.mark.parametrize("kind", ["logistic", "softmax"])
+def test_classifier_is_logistic_regression_on_string_labels(kind):
+    x, y = arrays(kind)
+    labels = np.array(["tin", "gold", "lead"])[y.astype(int)]
+    ours = RegularizedClassifier().fit(x, labels)
+    peer = LogisticRegression(C=1 / ours.strength_, tol=1e-10).fit(x, labels)
+    np.testing.assert_allclose(ours.predict_proba(x), peer.predict_proba(x), atol=1e-6)
+    np.testing.assert_allclose(ours.coef_, peer.coef_, atol=1e-6, strict=True)
+    np.testing.assert_array_equal(ours.predict(x), peer.predict(x))
+
+
+def test_two_class_cross_entropy_is_the_logistic_loss():
+    x, y = arrays("logistic")
+    softmax = RegularizedClassifier(nn.CrossEntropyLoss(), strength=2.0).fit(x, y)
+    np.testing.assert_allclose(softmax.predict_proba(x), RegularizedClassifier(strength=1.0).fit(x, y).predict_proba(x))
+
+
+def test_hinge_sets_each_class_against_the_rest():
+    x, y = arrays("softmax")
+    together = RegularizedClassifier("hinge", strength=1.0).fit(x, y)
+    alone = [RegularizedClassifier("hinge", strength=3.0).fit(x, y == k).decision_function(x) for k in range(3)]
+    np.testing.assert_allclose(together.decision_function(x).T, alone, atol=1e-6)
+    assert not hasattr(together, "predict_proba")
+
+
+def test_column_names_reach_the_strengths_through_a_pipeline():
+    x, _ = arrays("ridge", 200)
+    table = pd.DataFrame(x, columns=["age", "dose", "c", "d", "e"])
+    y = 3 * table["dose"] + np.random.default_rng(1).normal(size=200)
+    for per, names in (("feature", [*table]), ({"drug": "dose", "person": ["age", 2]}, ["drug", "person", "rest"])):
+        pipeline = make_pipeline(StandardScaler(), RegularizedRegressor(per=per)).set_output(transform="pandas")
+        named = pipeline.fit(table, y)[-1].strength_by_name_
+        assert list(named) == names
+        assert min(named, key=named.get) in ("dose", "drug")
+
+
+def test_groups_are_routed_and_left_out_together():
+    x, y = arrays("ridge", 48)
+    groups = np.array(list("abcdef")).repeat(8)
+    with config_context(enable_metadata_routing=True):
+        ours = make_pipeline(RegularizedRegressor().set_fit_request(groups=True)).fit(x, y, groups=groups)[-1]
+    assert ours.result_.risk == pytest.approx(brute_force_risk("ridge", x, y, ours.strength_, groups))
+
+
+def test_sparse_input_gives_the_dense_fit():
+    x, y = arrays("logistic")
+    x = x * (np.abs(x) > 1)
+    sparse = RegularizedClassifier().fit(scipy.sparse.csr_array(x), y)
+    expected = RegularizedClassifier().fit(x, y).predict_proba(x)
+    np.testing.assert_allclose(sparse.predict_proba(scipy.sparse.csc_matrix(x)), expected, atol=1e-6)
+
+
+def test_a_loss_given_as_an_object_is_not_changed():
+    loss = torchreg.losses.SmoothAbsolute()
+    fitted = RegularizedRegressor(loss).fit(*arrays("ridge"))
+    assert fitted.model_.loss.width > 0 and loss.spread.isnan()
+
+
+@pytest.mark.parametrize(
+    ("settings", "rows", "message"),
+    [
+        ({"loss": "squared"}, 80, "Did you mean 'square'"),
+        ({"kernel": "rbf"}, 80, "Unknown kernel"),
+        ({"per": {"group": ["age"]}}, 80, "Fit on a DataFrame"),
+        ({}, 79, "inconsistent numbers of samples"),
+    ],
+)
+def test_a_failed_fit_leaves_the_estimator_as_it_was(settings, rows, message):
+    x, y = arrays("ridge")
+    estimator = RegularizedRegressor().fit(x, y)
+    before = estimator.predict(x)
+    with pytest.raises(torchreg.InputError, match=message):
+        estimator.set_params(**settings).fit(x[:rows, :3], y)
+    np.testing.assert_array_equal(estimator.predict(x), before)
