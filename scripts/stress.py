@@ -95,7 +95,7 @@ def main() -> None:
     within = sum(row.excess <= 0.01 for row in rows)
     print(f"{len(failures)} crashes or NaNs; within 1% of the minimum: {within} of {arguments.problems}")
     print(dict(statuses), *failures, sep="\n")
-    print("Worst scores:", *(f"{row.excess:+.1%} {row.description}" for row in sorted(rows)[:-26:-1]), sep="\n  ")
+    print("Worst scores:", *(f"{row.excess:+.1%} {row.description}" for row in sorted(rows)[:-21:-1]), sep="\n  ")
     slowest = sorted(rows, key=lambda row: -row.seconds)[:3]
     print("Slowest:", *(f"{row.seconds:.1f} s {row.description}" for row in slowest), sep="\n  ")
 

@@ -67,7 +67,7 @@ def train(config: Config, folder: Path) -> None:
         result = reg.fit((x[training], y[training]), method=config.fit.method, writer=writer)
     with torch.no_grad():
         predicted = model.cpu()(x[test]).squeeze(1)
-    print(result, f"\ntest loss  {loss(predicted, y[test] if outputs > 1 else y[test].float()):.6g} on {tested} rows")
+    print(f"{result}\n\ntest loss  {loss(predicted, y[test] if outputs > 1 else y[test].float()):.6g} on {tested} rows")
 
     checkpoint = {"state_dict": reg.cpu().state_dict(), "config": asdict(config), "classes": classes}
     checkpoint |= {"columns": list(map(str, features)), "mean": mean, "scale": scale}

@@ -1,6 +1,7 @@
 """Learn the regularization strength of a PyTorch model from its training data."""
 
 from . import losses, models, theory
+from .early_stopping import Stopping, stop_early
 from .errors import FitError, InputError, MemoryLimitError, TorchregError
 from .regularized import Regularized
 from .regularizers.generative import Generative
@@ -17,10 +18,12 @@ __all__ = [
     "Regularized",
     "Result",
     "Status",
+    "Stopping",
     "TaskAffinity",
     "Terms",
     "TorchregError",
     "losses",
     "models",
+    "stop_early",
     "theory",
 ]

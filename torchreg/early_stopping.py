@@ -20,14 +20,14 @@ from .fitting import check_adaptive, prepare
 from .guard import full_precision, modes_kept, undone_on_error
 from .layout import Layout
 from .memory import default_limit, require
-from .problem.build import _problem
+from .problem.build import bound_problem
 from .problem.example_loss import LossFunction
 from .problem.general import GeneralMap
 from .problem.links import canonical
 from .problem.problem import Problem
 from .result import Status
 from .tuning.folds import assign_folds
-from .tuning.scorers import _summarise
+from .tuning.scorers import summarise
 
 # The risk varies with the logarithm of time, so the run goes on to a multiple of the best step so far.
 PATIENCE, EXTRA_STEPS = 3, 100
@@ -86,7 +86,7 @@ def stop_early(
         prepare(loss, batches)
         loss, link = canonical(loss, batches.sample_output)
         whole = batches.joined()
-        problem = _problem(GeneralMap(layout, whole, link), loss, batches, whole, layout.read())
+        problem = bound_problem(GeneralMap(layout, whole, link), loss, batches, whole, layout.read())
         runs = _Runs(problem, folds, memory_limit or default_limit(layout.device))
         theta, stopping = runs.descend(learning_rate or _safe_rate(problem), max_steps)
         layout.write(theta)
@@ -118,7 +118,7 @@ class _Runs:
         best, best_theta, status = 0, thetas[-1], Status.NOT_CONVERGED
         for step in range(max_steps + 1):
             values, gradients = self._losses_and_gradients(thetas)
-            curves.append(_summarise(values[self.fold_of, self.rows], values[-1].mean(), self.problem.groups))
+            curves.append(summarise(values[self.fold_of, self.rows], values[-1].mean(), self.problem.groups))
             size, slope = float(values[-1].abs().mean()), float(gradients[-1].norm())
             if not step:
                 first_size, first_slope = size, slope

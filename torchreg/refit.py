@@ -37,7 +37,7 @@ def refit(point: Point, term: Term, form: Form, tolerance: float | None = None) 
             "The loss or the regularizer is not finite at the starting weights. "
             "Check that the model's outputs and the targets lie where the loss is defined."
         )
-    floor = 1e-16 * size  # a perfect fit has no size of its own
+    rounding = _rounding(point)
     pairs: deque[tuple[Tensor, Tensor, Tensor]] = deque(maxlen=MEMORY)
     gradient = _gradient(point, term)
     curvature, age = form(point, term, Purpose.STEP), 0
@@ -46,15 +46,17 @@ def refit(point: Point, term: Term, form: Form, tolerance: float | None = None) 
         decrement = -float(gradient @ direction)
         if not math.isfinite(decrement):
             raise FitError("The fit diverged: its gradient is not finite. Rescale the inputs or smooth the loss.")
-        if abs(decrement) <= tolerance * max(size, floor):
+        if abs(decrement) <= tolerance * size + rounding:
             return Fit(point.stepped(direction) if form.exact else point, True)
         found = _line_search(point, term, direction, value, decrement, size)
         if found is None and not age:
-            return Fit(point, abs(decrement) <= SETTLED * max(size, floor))
+            return Fit(point, abs(decrement) <= SETTLED * size + rounding)
         if found is not None:
             previous, previous_gradient = point, gradient
             point, value, size = found
             gradient, age = _gradient(point, term), age + 1
+            if size < 1e-9 * decrement:  # the step took nearly all of the objective
+                rounding = _rounding(point)
         settled = form.patience == 1 and age == 1 and decrement <= SETTLED * size
         if found is None or (age >= form.patience and not settled):
             curvature, age = form(point, term, Purpose.STEP), 0
@@ -71,6 +73,11 @@ def _objective(point: Point, term: Term) -> tuple[float, float]:
     values = point.values
     loss, size, penalty = torch.stack([values.sum(), values.norm(1), term.value(point.theta)]).tolist()
     return loss + penalty, size + abs(penalty)
+
+
+def _rounding(point: Point) -> float:
+    """The objective's own rounding error at a perfect fit, where it has no size to compare with."""
+    return 1e-24 * float((point.curvature * point.outputs.square()).sum())
 
 
 def _gradient(point: Point, term: Term) -> Tensor:

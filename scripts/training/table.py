@@ -56,7 +56,7 @@ def _read_csv(config: DataConfig) -> pd.DataFrame:
         )
     except (OSError, ValueError, LookupError, csv.Error) as error:
         raise InputError(
-            f"Cannot read {config.path}: {error}. Check path, encoding, separator and skip_rows (for a title) in [data]."
+            f"Cannot read {config.path}: {error}. In [data], check encoding, separator and skip_rows (for a title)."
         ) from error
     # Spreadsheets leave empty rows and columns, and pandas a nameless column of row numbers.
     table = table.dropna(how="all").rename(columns=str.strip)

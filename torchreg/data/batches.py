@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from .tensors import as_tensor, check_finite, is_array, join_rows, leaves, map_a
 Unpack = Callable[[Any], tuple[Any, Any]]
 DATASET_BATCH = 256
 PROBE_ROWS = 8
+EMPTY = "The data is empty, or is an iterator that has been used up. Pass some examples."
 
 
 class Batch(NamedTuple):
@@ -67,7 +69,8 @@ class Batches:
         self._in_memory = isinstance(data, tuple) or (isinstance(data, Mapping) and unpack is not None)
         self.source: Iterable[Any] = [data] if self._in_memory else _reiterable(data)
         self.whole: Batch | None = None
-        first = self._cast_integer_features(next(iter(self), None))
+        self._begun: Iterator[Any] | None = None
+        first = self._cast_integer_features(self._peek())
         self.whole = first if self._in_memory else None
         self.sample = first.rows(slice(PROBE_ROWS))
         shapes = [tuple(part.shape) for part in leaves(self.sample_output)]
@@ -82,14 +85,32 @@ class Batches:
             yield self.whole
             return
         seen = 0
-        for raw in self.source:
+        raws, self._begun = self._begun or self.source, None
+        for raw in raws:
             batch = self.convert(raw, seen)
             size = batch.size
             seen += size
             if size:
                 yield batch
         if not seen:
-            raise InputError("The data is empty, or is an iterator that has been used up. Pass some examples.")
+            raise InputError(EMPTY)
+
+    def _peek(self) -> Batch:
+        """The first rows. The first pass takes up where this stops, so a stream loses nothing."""
+        raws, taken = iter(self.source), []
+        parts: list[Batch] = []
+        for raw in raws:
+            taken.append(raw)
+            batch = self.convert(raw, sum(part.size for part in parts))
+            if batch.size and (not parts or _shapes(batch) == _shapes(parts[0])):
+                parts.append(batch)
+            if parts and max(len(taken), sum(part.size for part in parts)) >= PROBE_ROWS:
+                break
+        if not parts:
+            raise InputError(EMPTY)
+        # Persistent workers have one iterator, which anyone who iterates the loader restarts.
+        self._begun = None if getattr(self.source, "persistent_workers", False) else chain(taken, raws)
+        return join_rows(parts)
 
     def joined(self) -> Batch:
         """One pass over the data, as a single batch."""
@@ -174,7 +195,7 @@ class Batches:
         is_feature = tensor.is_floating_point() or tensor.ndim >= self._float_from_ndim
         return tensor.to(self.layout.dtype) if is_feature else tensor
 
-    def _cast_integer_features(self, first: Any) -> Batch:
+    def _cast_integer_features(self, first: Batch) -> Batch:
         """Integers may be ids or counts. Find the least casting with which the model runs."""
         errors = []
         for ndim in (self._float_from_ndim, 2, 1):
@@ -218,6 +239,10 @@ class Batches:
         labels: Sequence[Any] = values.tolist() if hasattr(values, "tolist") else list(values)
         ids = [self._group_ids.setdefault(str(label), len(self._group_ids)) for label in labels]
         return torch.tensor(ids, device=self.layout.device, dtype=torch.long)
+
+
+def _shapes(batch: Batch) -> list[torch.Size]:
+    return [tensor.shape[1:] for tensor in leaves(batch)]
 
 
 def _reiterable(data: Any) -> Iterable[Any]:

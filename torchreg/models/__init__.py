@@ -1,6 +1,7 @@
 """Models with a structure that the regularizers exploit."""
 
 from .hybrid import BernoulliHybrid, GaussianHybrid
+from .kernel_machine import KernelMachine
 from .multitask import MultiTaskLinear
 
-__all__ = ["BernoulliHybrid", "GaussianHybrid", "MultiTaskLinear"]
+__all__ = ["BernoulliHybrid", "GaussianHybrid", "KernelMachine", "MultiTaskLinear"]

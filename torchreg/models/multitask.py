@@ -29,6 +29,8 @@ class MultiTaskLinear(nn.Linear):
             return super().forward(x)
         if x.shape[-1] != self.in_features:
             raise InputError(f"MultiTaskLinear takes {self.in_features} features, not {x.shape[-1]}.")
+        if task.is_floating_point() and task.frac().any():
+            raise InputError("Task ids must be whole numbers. Pass the data as (x, task, y).")
         task = task.reshape(-1).long()
         try:
             outputs = (x * self.weight.index_select(0, task)).sum(-1)

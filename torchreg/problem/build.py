@@ -26,7 +26,7 @@ def head_problem(head: Head, loss: LossFunction, batches: Batches, penalised: Te
     # Starting from zero makes the result independent of the initial weights. Penalties written with a
     # norm have no second derivative at exactly zero.
     start = head.layout.read().index_put_((index,), 1e-20 * (2 + index.double().sin()))
-    return _problem(output_map, loss, batches, labels, start)
+    return bound_problem(output_map, loss, batches, labels, start)
 
 
 def general_problem(loss: LossFunction, link: Link, batches: Batches, limit: int) -> Problem:
@@ -44,8 +44,8 @@ def general_problem(loss: LossFunction, link: Link, batches: Batches, limit: int
         zero = torch.zeros_like(layout.read())
         index = torch.arange(layout.size, device=layout.device)[None]
         design = SharedDesign(Dense.of(general.design(zero).jacobian[:, 0]), index, layout.size)
-        return _problem(AffineMap(design, general.outputs(zero)), loss, batches, data, 1e-20 * layout.noise(0))
-    return _problem(general, loss, batches, data, layout.read())
+        return bound_problem(AffineMap(design, general.outputs(zero)), loss, batches, data, 1e-20 * layout.noise(0))
+    return bound_problem(general, loss, batches, data, layout.read())
 
 
 def _is_affine(general: GeneralMap, layout: Layout) -> bool:
@@ -62,7 +62,7 @@ def _is_affine(general: GeneralMap, layout: Layout) -> bool:
     return True
 
 
-def _problem(output_map: OutputMap, loss: LossFunction, batches: Batches, labels: Batch, start: Tensor) -> Problem:
+def bound_problem(output_map: OutputMap, loss: LossFunction, batches: Batches, labels: Batch, start: Tensor) -> Problem:
     layout, sample = batches.layout, batches.sample
     output = to_dtype(batches.sample_output, torch.float64)
     n = len(output_map.outputs(start)) if labels.targets is None else labels.size

@@ -25,10 +25,16 @@ _MODULE_OF_FUNCTION: dict[Any, type[nn.Module]] = {
     F.poisson_nll_loss: nn.PoissonNLLLoss,
     F.soft_margin_loss: nn.SoftMarginLoss,
 }
-_OVER_CLASSES = (nn.CrossEntropyLoss, nn.NLLLoss, nn.MultiMarginLoss)
+_OVER_CLASSES = (nn.CrossEntropyLoss, nn.NLLLoss)
 _BINARY = (nn.BCEWithLogitsLoss, nn.BCELoss)
 STAND_INS = "Use a smooth stand-in from torchreg.losses: SmoothAbsolute, SmoothHinge or SmoothEpsilonInsensitive."
-_STAND_IN_OF = {nn.L1Loss: "SmoothAbsolute", nn.HingeEmbeddingLoss: "SmoothHinge", nn.MarginRankingLoss: "SmoothHinge"}
+_STAND_IN_OF = {
+    nn.L1Loss: "SmoothAbsolute",
+    nn.HingeEmbeddingLoss: "SmoothHinge",
+    nn.MarginRankingLoss: "SmoothHinge",
+    nn.MultiMarginLoss: "SmoothHinge",
+    nn.MultiLabelMarginLoss: "SmoothHinge",
+}
 
 
 class ExampleLoss:
@@ -74,7 +80,7 @@ class ExampleLoss:
 
     def mass(self, output: Any, target: Any) -> Tensor | None:
         """Each example's part of the mean's denominator; None if that is 1 for all."""
-        if not self.takes_labels(output, target) or not hasattr(self.function, "ignore_index"):
+        if not self.takes_labels(output, target):
             return None
         labels = self.align(output, target)
         counted = labels != self.function.ignore_index
@@ -85,7 +91,7 @@ class ExampleLoss:
 
     def takes_labels(self, output: Any, target: Any) -> bool:
         """Whether the targets are class indices."""
-        return isinstance(self.function, _OVER_CLASSES) and target.shape != output.shape
+        return isinstance(self.function, _OVER_CLASSES) and target.shape[1:] != output.shape[1:]
 
     def align(self, output: Any, target: Any) -> Any:
         """The target in the dtype and shape that the loss needs."""
@@ -112,7 +118,7 @@ class ExampleLoss:
             raise InputError(f"{type(loss).__name__} needs one output per class. For one, use BCEWithLogitsLoss.")
         if self.takes_labels(output, target):
             classes = output.shape[1]
-            ignored = target == getattr(loss, "ignore_index", -100)
+            ignored = target == loss.ignore_index
             bad = ((target < 0) | (target.long() >= classes) | (target != target.long())) & ~ignored
             allowed = f"class indices from 0 to {classes - 1}"
         elif isinstance(loss, _BINARY + _OVER_CLASSES):

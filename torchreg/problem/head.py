@@ -1,7 +1,7 @@
 """Find the one linear layer through which the trained parameters reach the output.
 
 The test is numerical, so it holds for any module with a 2-D `weight` that computes `x @ weight.T + bias`,
-or one row of it for each example when it is called as `head(x, task)`.
+or one row of it for each example when it has `tasks` and is called as `head(x, task)`.
 """
 
 from collections.abc import Iterator
@@ -114,7 +114,7 @@ def _recorded(module: nn.Module) -> Iterator[list[tuple[Tensor, Tensor | None]]]
     def record(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
         if tensors:
-            is_task = len(tensors) > 1 and not tensors[1].is_floating_point()
+            is_task = len(tensors) > 1 and hasattr(module, "tasks")
             calls.append((tensors[0], tensors[1].reshape(-1) if is_task else None))
 
     with module.register_forward_pre_hook(record, with_kwargs=True):

@@ -43,6 +43,10 @@ class Penalty:
         """The strength that stands for the plain number 1."""
         return torch.ones(self.shape, dtype=torch.float64, device=self.layout.device)
 
+    def natural_strength(self, n: int) -> Tensor | None:
+        """Where a search on n examples should begin, if the penalty has a scale of its own."""
+        return None
+
     def term(self, strength: Tensor) -> Term:
         return Differentiated(lambda theta: self.value(self.layout.unflatten(theta), strength))
 

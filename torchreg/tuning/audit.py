@@ -15,6 +15,7 @@ from .scorers import FOLD_TOLERANCE, Trial
 STRAIN = 1.5  # the steps change the loss's curvature by a factor of e^STRAIN on average
 AUDITED = 4
 MOST_ERROR = 0.4  # of the risk
+MOST_READING_ERROR = 0.01  # a penalty that reads the data has a flat score, whose minimum small errors move far
 
 
 def one_step_holds(trial: Trial, term: Term, limit: int) -> bool:
@@ -34,4 +35,5 @@ def one_step_holds(trial: Trial, term: Term, limit: int) -> bool:
         real += float(((problem.losses.values(outputs) - point.values) * (1 - kept)).sum())
     optimism = trial.risk - trial.training_loss
     error = optimism * (real / max(float(predicted.sum()), 1e-300) - 1)
-    return error <= MOST_ERROR * max(abs(trial.risk), optimism, trial.dispersion / 2 * (trial.training_loss < 0))
+    most = MOST_READING_ERROR if term.reads_data else MOST_ERROR
+    return error <= most * max(abs(trial.risk), optimism, trial.dispersion / 2 * (trial.training_loss < 0))

@@ -91,6 +91,8 @@ def conclude(search: Search, trial: Trial, status: Status, method: str) -> Outco
     if search.reporter.writer is not None and search.reporter.steps[-1].risk != trial.risk:
         search.record(trial)  # a dashboard's last value is the answer
     point, converged = search.scorer.final_fit(trial)
+    # Separated classes have no minimum without a penalty: the fit ends only because their loss rounds to 0.
+    converged = converged and bool(point.curvature.sum() > 1e-12 * search.start.curvature.sum())
     return outcome(
         point,
         search.penalties,

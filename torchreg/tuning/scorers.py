@@ -50,7 +50,7 @@ class Trial:
         return max(float((slopes.sum() / curvatures.sum()).nan_to_num(0)), 1e-300)
 
 
-def _summarise(values: Tensor, training_loss: Tensor, groups: Tensor | None) -> list[float]:
+def summarise(values: Tensor, training_loss: Tensor, groups: Tensor | None) -> list[float]:
     """The mean, its standard error with dependent examples clustered, and the training loss."""
     mean = values.mean()
     deviations = values - mean
@@ -97,7 +97,7 @@ class OneStep(Scorer):
         point, converged = refit(near.point if near else self.start, term, self.form)
         curvature = self.form(point, term, Purpose.SCAN if scan else Purpose.SCORE)
         left_out = Point(point.problem, point.theta, point.outputs + curvature.shifts())
-        risk, error, training_loss = _summarise(left_out.values, point.values.mean(), point.problem.groups)
+        risk, error, training_loss = summarise(left_out.values, point.values.mean(), point.problem.groups)
         self._latest = curvature
         return Trial(strengths, point, curvature, left_out, converged, risk, error, training_loss)
 
@@ -169,7 +169,7 @@ class Folds(Scorer):
             training.append(point.values.sum() / (~held).sum())
         left_out = Point(problem, point.theta, outputs)
         groups = None if problem.groups is None else problem.groups[self.scored].unique(return_inverse=True)[1]
-        risk, error, training_loss = _summarise(left_out.values[self.scored], torch.stack(training).mean(), groups)
+        risk, error, training_loss = summarise(left_out.values[self.scored], torch.stack(training).mean(), groups)
         fit = Point(problem, point.theta, point.outputs)
         curvature = form(point, term, Purpose.STEP)
         return Trial(strengths, fit, curvature, left_out, converged, risk, error, training_loss, self.scored)

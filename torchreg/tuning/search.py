@@ -64,15 +64,18 @@ class Search:
         bounds = (min(spread, default=0) - WIDEST, max(spread, default=0) + math.log(first.point.problem.n) + WIDEST)
         found = scan(first.curvature, self.start.theta.device, exact, 1 if self.scorer.costly else 2 * exact)
         if found is None:
-            guess = self._evidence_step(first)
-            seen |= {position: evaluate(position) for position in dict.fromkeys([guess, *spread])}
+            for position in dict.fromkeys([self._evidence_step(first), *spread]):
+                seen[position] = evaluate(position)
+                if position < positions["best"] and latest.risk > best.risk + 2 * best.risk_error:
+                    break  # it overfits already, and a weaker penalty only frees more
             step = 0.7
         else:
             if abs(found.best) > 1e-6:
                 seen[found.best] = evaluate(found.best)
             step = 0.3
             miss = abs(latest.risk - found.predicted)
-            if exact and miss <= max(precision.gain, 1e-6 * abs(latest.risk)):
+            falling = exact and found.best == found.bounds[0] and found.points[0][1] < 0.999 * found.points[1][1]
+            if exact and not falling and miss <= max(precision.gain, 1e-6 * abs(latest.risk)):
                 ends = dict(zip(found.bounds, (Status.AT_ZERO, Status.AT_INFINITY), strict=True))
                 best, status, points = latest, ends.get(found.best, Status.CONVERGED), points + found.points
             elif self.scorer.costly and miss <= precision.gain and found.best not in found.bounds:
@@ -84,7 +87,7 @@ class Search:
         return best, status
 
     def reshape(self, trial: Trial) -> tuple[Strengths, Trial]:
-        """Let each penalty set the relative sizes of its own strengths, refitting in between. Also gives the last fit."""
+        """Let each penalty set the relative sizes of its strengths, refitting in between. Gives the last fit too."""
         for _ in range(MOST_RESHAPES):
             posterior = _posterior(trial)
             strengths = [
@@ -149,7 +152,7 @@ class Search:
         enough = float(blind.mean()) / n if classifies else -math.inf
         if self.scorer.costly:
             return Precision(0.15, 3e-4 * noise, 1e-4 * noise, enough)
-        return Precision(0.01, 1e-13 * noise, 1e-5 * noise / n, enough)
+        return Precision(0.005, 1e-13 * noise, 1e-5 * noise / n, enough)
 
 
 def _damped(old: Tensor, new: Tensor) -> Tensor:
@@ -166,6 +169,8 @@ def _posterior(trial: Trial) -> Posterior:
         and family.separable
         and not isinstance(family, Logistic)
     ):
-        slopes, curvatures = (point.design.row_sums(part) + POOLED_ROWS * part.mean() for part in trial.noise)
-        by_parameter[point.design.index] = (slopes / curvatures).clamp(min=1e-300)[:, None]
+        slopes, curvatures = map(point.design.row_sums, trial.noise)
+        rows = point.design.row_sums((trial.noise[1] > 0).double())
+        own = (slopes / curvatures / trial.dispersion).nan_to_num(1.0).clamp(min=1e-12)
+        by_parameter[point.design.index] *= (own ** (rows / (rows + POOLED_ROWS)))[:, None]
     return Posterior(point.theta, by_parameter, trial.curvature.variances, trial.curvature.covariance_sum)

@@ -28,6 +28,10 @@ def starting_strengths(start: Point, penalties: Penalties) -> tuple[list[Tensor]
     sharing = problem.n if isinstance(start.design, SharedDesign) else problem.n / outputs
     strengths, ratios = [], []
     for item in penalties:
+        if (natural := item.natural_strength(problem.n)) is not None:
+            strengths.append(natural)
+            ratios.append(data.new_ones(1))
+            continue
         term = item.term(item.unit())
         stiffness = term.diagonal(start.theta).nan_to_num(0, 0, 0).clamp(min=0)
         if not stiffness.max() > 1e-12:  # flat at 0, as a quartic is

@@ -1,0 +1,291 @@
+"""Ordinary input gives the clean form's result."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+import torch
+import torch.nn.functional as F
+from helpers import flat, make, objective_gradient, wrap
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset, Subset, SubsetRandomSampler, TensorDataset
+
+import torchreg
+from torchreg import L2, Regularized, Status
+
+
+def assert_same(kind, clean, untidy, rel=1e-6, d=5, dtype=torch.float64, **options):
+    expected, got = wrap(kind, d), wrap(kind, d, dtype=dtype, **options)
+    want, result = expected.fit(clean), got.fit(untidy)
+    assert result.n == want.n
+    assert float(result.strength) == pytest.approx(float(want.strength), rel=rel)
+    torch.testing.assert_close(flat(got).double(), flat(expected), rtol=rel, atol=rel)
+    assert got.model.weight.dtype == result.strength.dtype == dtype
+
+
+class Stream(IterableDataset):
+    def __init__(self, x, y):
+        self.x, self.y = x, y
+
+    def __iter__(self):
+        return zip(self.x, self.y, strict=True)
+
+
+class Once(Stream):
+    def __init__(self, x, y):
+        self.rows = zip(x, y, strict=True)
+
+    def __iter__(self):
+        return self.rows
+
+
+FORMS = {
+    "column target": lambda x, y: (x, y[:, None]),
+    "integer target": lambda x, y: (x, y.int()),
+    "boolean target": lambda x, y: (x, y.bool()),
+    "float32 target": lambda x, y: (x, y.float()),
+    "numpy": lambda x, y: (x.numpy(), y.numpy()),
+    "reversed view": lambda x, y: (x.numpy()[::-1], y.numpy()[::-1]),
+    "pandas": lambda x, y: (pd.DataFrame(x.numpy()), pd.Series(y.numpy()).astype("Int64")),
+    "python lists": lambda x, y: (x.tolist(), y.tolist()),
+    "list of two tensors": lambda x, y: [x, y],
+    "needs grad": lambda x, y: (x.clone().requires_grad_(), y),
+    "tensor dataset": lambda x, y: TensorDataset(x, y),
+    "dataset": lambda x, y: Subset(TensorDataset(x, y), range(len(x))),
+    "iterable dataset": Stream,
+    "stream of one pass": lambda x, y: DataLoader(Once(x, y), 3),
+    "shuffled, short last batch": lambda x, y: DataLoader(TensorDataset(x, y), 7, shuffle=True),
+    "batches of one": lambda x, y: DataLoader(TensorDataset(x, y)),
+    "list of batches": lambda x, y: [(x[:0], y[:0]), (x[:30], y[:30]), (x[30:], y[30:])],
+    "nested inputs": lambda x, y: ((x,), y),
+    "keyword inputs": lambda x, y: ({"input": x}, y),
+    "scipy sparse": lambda x, y: (scipy.sparse.csr_matrix(x.numpy()), y),
+    "torch coo": lambda x, y: (x.to_sparse(), y),
+    "torch csr": lambda x, y: (x.to_sparse_csr(), y),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+@pytest.mark.parametrize("form", FORMS)
+def test_forms_of_data(form):
+    x, y = make("logistic")
+    assert_same("logistic", (x, y), FORMS[form](x, y))
+
+
+@pytest.mark.parametrize("labels", [lambda y: y[:, None], lambda y: y.int(), lambda y: y.double(), F.one_hot])
+def test_forms_of_class_labels(labels):
+    x, y = make("softmax")
+    expected = wrap("softmax").fit((x, y))
+    assert wrap("softmax").fit((x, labels(y))).risk == pytest.approx(expected.risk, rel=1e-6)
+
+
+def test_data_of_another_dtype_than_the_model():
+    x, y = make("ridge")
+    assert_same("ridge", (x, y), (x.numpy(), y.numpy()), rel=1e-4, dtype=torch.float32)
+    counts = (3 * x).long()
+    assert_same("ridge", (counts.double(), y), (counts.numpy(), y))
+    mixed = pd.DataFrame(counts.numpy()).assign(flag=lambda table: table[0] > 0)
+    assert_same("ridge", (torch.tensor(mixed.to_numpy(float)), y), (mixed, y), d=6)
+
+
+def test_n_is_counted_from_the_batches():
+    x, y = make("ridge")
+    data = TensorDataset(x, y)
+    assert_same("ridge", (x[:50], y[:50]), DataLoader(data, 16, sampler=SubsetRandomSampler(range(50))))
+    assert_same("ridge", (x[:64], y[:64]), DataLoader(data, 32, drop_last=True))
+
+
+def test_unpack_reads_any_batch():
+    x, y = make("ridge")
+    batches = [{"label": y[rows], "x": x[rows], "name": "part"} for rows in (slice(40), slice(40, None))]
+    assert_same("ridge", (x, y), batches, unpack=lambda batch: (batch["x"], batch["label"]))
+
+
+def test_weights_and_groups_come_from_a_shuffled_batch():
+    x, y = make("ridge")
+    weights, groups = torch.rand(80), torch.arange(80) % 9
+    expected = wrap("ridge").fit((x, y), sample_weight=weights, groups=[f"subject {group}" for group in groups])
+    loader = DataLoader(TensorDataset(x, y, weights, groups), 16, shuffle=True)
+    assert wrap("ridge").fit(loader, sample_weight=2, groups=-1).risk == pytest.approx(expected.risk, rel=1e-8)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        nn.MSELoss(reduction="sum"),
+        nn.MSELoss(reduction="none"),
+        F.mse_loss,
+        lambda output, target: (output - target) ** 2,
+        lambda output, target: ((output - target) ** 2).mean(-1),
+        lambda output, target: (output[:, 0] - target).square(),
+    ],
+)
+def test_spellings_of_one_loss(loss):
+    x, y = make("ridge")
+    result = Regularized(nn.Linear(5, 1).double(), loss).fit((x, y))
+    assert float(result.strength) == pytest.approx(float(wrap("ridge").fit((x, y)).strength), rel=1e-6)
+
+
+def test_hand_written_logistic_loss_with_a_corner_at_zero():
+    x, y = make("logistic")
+    reg = Regularized(nn.Linear(5, 1).double(), lambda f, y: f.clamp(min=0) - f * y + (-f.abs()).exp().log1p())
+    assert reg.fit((x, y)).risk == pytest.approx(wrap("logistic").fit((x, y)).risk, rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("kind", "tail", "loss"),
+    [("logistic", nn.Sigmoid(), nn.BCELoss()), ("softmax", nn.LogSoftmax(1), nn.NLLLoss())],
+)
+def test_a_last_activation_changes_nothing(kind, tail, loss):
+    x, y = make(kind)
+    result = Regularized(nn.Sequential(wrap(kind).model, tail), loss).fit((x, y))
+    assert result.path == "affine"
+    assert result.risk == pytest.approx(wrap(kind).fit((x, y)).risk, rel=1e-8)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"weight": torch.tensor([1.0, 5.0, 0.5])},
+        {"ignore_index": -1},
+        {"label_smoothing": 0.1},
+        {"weight": torch.tensor([1.0, 5.0, 0.5]), "ignore_index": -1, "label_smoothing": 0.2},
+    ],
+)
+def test_cross_entropy_options_minimise_the_users_loss(options):
+    x, y = make("softmax")
+    y[::7] = options.get("ignore_index", 0)
+    reg = Regularized(nn.Linear(5, 3), nn.CrossEntropyLoss(**options))
+    result = reg.fit((x, y))
+    assert objective_gradient(reg, x.float(), y) < 1e-6
+    assert result.training_loss == pytest.approx(reg.loss(reg(x.float()), y).item(), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "loss", [nn.HuberLoss(), nn.SmoothL1Loss(beta=0.5), nn.BCEWithLogitsLoss(pos_weight=torch.tensor([3.0]).double())]
+)
+def test_other_losses_are_minimised(loss):
+    x, y = make("logistic")
+    y = y if hasattr(loss, "pos_weight") else 50 + 3 * y + torch.randn(80)
+    reg = Regularized(nn.Linear(5, 1).double(), loss)
+    assert reg.fit((x, y)).status is Status.CONVERGED
+    assert objective_gradient(reg, x, y) < 1e-7
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
+@pytest.mark.parametrize("loss", [nn.MSELoss(), nn.HuberLoss()])
+def test_the_callers_mode_does_not_matter(context, loss):
+    x, y = make("ridge")
+    expected = Regularized(nn.Linear(5, 1), loss).fit((x, y))
+    reg = Regularized(nn.Sequential(nn.Linear(5, 1)), loss)
+    with context():
+        result = reg.fit((x, y))
+    assert result.risk == pytest.approx(expected.risk, rel=1e-6)
+    reg.penalty().backward()
+    assert reg.model[0].weight.grad.any()
+
+
+def test_a_second_fit_forgets_the_first():
+    reg = wrap("logistic")
+    first = reg.fit(make("logistic", 300, seed=1))
+    kept = first.strength.clone()
+    assert reg.fit(make("logistic")).strength == wrap("logistic").fit(make("logistic")).strength
+    assert first.strength == kept
+
+
+@pytest.mark.parametrize("kind", ["ridge", "logistic", "softmax"])
+@pytest.mark.parametrize("d", [5, 120], ids=["tall", "wide"])
+def test_offset_and_constant_columns(kind, d):
+    x, y = make(kind, d=d, signal=4)
+    expected = wrap(kind, d).fit((x, y))
+    reg, shifted = wrap(kind, d + 2), F.pad(x, (0, 2)) + torch.tensor([1e7] * d + [0, 3.3]).double()
+    result = reg.fit((shifted, y))
+    assert result.risk == pytest.approx(expected.risk, rel=1e-4)
+    assert reg.loss(reg(shifted).squeeze(1), y).item() == pytest.approx(result.training_loss, rel=1e-4, abs=1e-7)
+
+
+def test_repeated_columns_halve_the_penalty():
+    x, y = make("logistic")
+    once, twice = wrap("logistic").fit((x, y)), wrap("logistic", 10).fit((x.repeat(1, 2), y))
+    assert float(twice.strength) == pytest.approx(2 * float(once.strength), rel=0.01)
+
+
+def test_unscaled_features_find_the_dip_of_the_useful_ones():
+    x, y = make("softmax", 200, signal=3)
+    noisy = torch.cat([x, 1e6 * torch.randn(200, 1)], 1)
+    assert wrap("softmax", 6).fit((noisy, y)).risk < 1.05 * wrap("softmax").fit((x, y)).risk
+
+
+@pytest.mark.parametrize("examples", [0, 1])
+def test_a_class_with_one_example_or_none(examples):
+    x, y = make("softmax")
+    y = y.clamp(max=1)
+    y[:examples] = 2
+    reg = wrap("softmax")
+    result = reg.fit((x, y))
+    assert result.status is Status.CONVERGED
+    assert result.risk < 1
+    assert objective_gradient(reg, x, y) < 1e-7
+
+
+def test_a_perfect_fit_is_at_zero():
+    x, _ = make("ridge")
+    reg = wrap("ridge")
+    assert reg.fit((x, x @ torch.arange(5.0).double() + 2)).status is Status.AT_ZERO
+    np.testing.assert_allclose(flat(reg), [0, 1, 2, 3, 4, 2], atol=1e-4)
+
+
+@pytest.mark.parametrize("value", [0.0, 3.0])
+def test_a_constant_target(value):
+    reg = wrap("ridge")
+    result = reg.fit((make("ridge")[0], torch.full((80,), value)))
+    assert result.status is not Status.NOT_CONVERGED
+    np.testing.assert_allclose(flat(reg), [0] * 5 + [value], atol=1e-8)
+
+
+@pytest.mark.parametrize("kind", ["ridge", "logistic", "softmax"])
+def test_pure_noise_is_at_infinity(kind):
+    x, y = make(kind, signal=0)
+    # Take out what the features share with the target by chance.
+    known = torch.cat([torch.ones(80, 1), F.one_hot(y) if kind == "softmax" else y[:, None]], 1).double()
+    x = x - 0.9 * known @ torch.linalg.pinv(known) @ x
+    reg = wrap(kind)
+    assert reg.fit((x, y)).status is Status.AT_INFINITY
+    assert reg.model.weight.abs().max() < 1e-3
+    assert reg.penalty().isfinite()
+
+
+def test_separable_classes_get_a_finite_sensible_fit():
+    x, _ = make("logistic", 2060)
+    x[:, 0] += x[:, 0].sign()
+    y = (x[:, 0] > 0).double()
+    reg = wrap("logistic")
+    result = reg.fit((x[:60], y[:60]))
+    assert result.status is not Status.NOT_CONVERGED
+    assert reg.model.weight.norm() < 15
+    assert reg.loss(reg(x[60:])[:, 0], y[60:]) < 0.05
+
+
+def test_intercepts_are_exempt_unless_asked_for():
+    x, y = make("ridge")
+    reg = wrap("ridge", strength=1e9)
+    assert reg.fit((x, y), method="fixed").penalised == ("weight",)
+    assert reg.model.bias.item() == pytest.approx(y.mean().item())
+    for regularizer in (L2(exclude=()), L2(["weight", "bias"])):
+        reg = wrap("ridge", regularizer=regularizer, strength=1e9)
+        assert reg.fit((x, y), method="fixed").penalised == ("weight", "bias")
+        assert abs(reg.model.bias.item()) < 1e-6
+
+
+def test_a_frozen_backbone_runs_in_eval_mode_and_gets_its_modes_back():
+    x, y = make("softmax")
+    backbone = nn.Sequential(nn.Linear(5, 7), nn.BatchNorm1d(7), nn.LayerNorm(7), nn.ReLU(), nn.Dropout()).double()
+    model = nn.Sequential(backbone.requires_grad_(False), nn.Linear(7, 3).double())
+    backbone[2].eval()
+    before = [module.training for module in model.modules()], flat(backbone)
+    result = torchreg.Regularized(model, nn.CrossEntropyLoss()).fit(DataLoader(TensorDataset(x, y), 16))
+    assert [module.training for module in model.modules()] == before[0]
+    assert flat(backbone).equal(before[1])
+    assert not backbone[1].running_mean.any()
+    assert (result.path, result.penalised) == ("affine", ("1.weight",))
+    assert result.risk == pytest.approx(wrap("softmax", 7).fit((backbone.eval()(x), y)).risk, rel=1e-8)
