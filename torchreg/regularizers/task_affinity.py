@@ -118,7 +118,7 @@ def _spiked_variances(groups: GroupEvidence, most: int) -> Tensor:
     ratio = (tasks - 1) / math.sqrt(float(groups.sizes[0] * groups.freedom[1:].mean().clamp(min=1e-3)))
     edge = (1 + math.sqrt(ratio)) ** 2
     place = torch.arange(tasks, device=signal.device)
-    standing = place == 0
+    standing = place < min(2, most)  # the largest contrast must not raise the level that it is judged by
     for _ in range(3):
         level = groups.pooled_variance(~standing)
         observed = signal / (1 + precision * level)

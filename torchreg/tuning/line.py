@@ -10,6 +10,7 @@ LONGEST_STEP = 3.0
 GROWTH = 2.5
 MOST_EVALUATIONS = 40
 GOLDEN = 0.382
+POWERS = (-1.0, -0.5, -0.25, 0.01, 0.25, 0.5, 0.75, 1.0)
 
 
 @dataclass(frozen=True)
@@ -21,11 +22,28 @@ class Precision:
 
 
 def vertex(points: list[tuple[float, float]]) -> tuple[float, float] | None:
-    """Where the parabola through three points is lowest, and its second derivative; None unless convex."""
-    (a, at_a), (b, at_b), (c, at_c) = sorted(points)
-    left, right = (at_b - at_a) / (b - a), (at_c - at_b) / (c - b)
-    bend = 2 * (right - left) / (c - a)
-    return ((a + b) / 2 - left / bend, bend) if 0 < bend < math.inf else None
+    """Where a parabola through the first three points is lowest, and its second derivative; None unless convex.
+
+    With many examples the score is a parabola in the strength, and with few in its log or its inverse.
+    So the parabola is taken in the power of the strength that best predicts a fourth point, if there is one.
+    """
+    origin, used = points[0][0], points[:4]
+    fits = []
+    for power in POWERS if len(used) > 3 else (0.25,):
+        a, b, c, *others = (math.expm1(power * (position - origin)) / power for position, _ in used)
+        if len({a, b, c}) < 3:  # far points that this power cannot tell apart
+            continue
+        slope = (used[1][1] - used[0][1]) / (b - a)
+        half_bend = ((used[2][1] - used[1][1]) / (c - b) - slope) / (c - a)
+        miss = sum(abs(used[0][1] + (d - a) * (slope + half_bend * (d - b)) - used[3][1]) for d in others)
+        fits.append((miss, power, (a + b) / 2, slope, half_bend))
+    _, power, middle, slope, half_bend = min(fits, default=(0, 1, 0, 0, 0))
+    ratio = 1 + power * (middle - slope / (2 * half_bend)) if 0 < half_bend < math.inf else 0
+    return (origin + math.log(ratio) / power, 2 * half_bend * ratio**2) if ratio > 0 else None
+
+
+def nearest_first(points: list[tuple[float, float]], position: float) -> list[tuple[float, float]]:
+    return sorted(points, key=lambda point: abs(point[0] - position))
 
 
 def minimise(
@@ -73,7 +91,7 @@ def _inside(points: list[tuple[float, float]], place: int, precision: Precision)
     if high - low < precision.position or max(at_low, at_high) - at_best <= 1e-3 * precision.gain:
         return None, True
     wider = high - best if high - best > best - low else low - best
-    nearest = sorted(points, key=lambda point: abs(point[0] - best))[:3]
+    nearest = nearest_first(points, best)
     found = vertex(nearest)
     if found is None or not low < found[0] < high:
         nearest = points[place - 1 : place + 2]
@@ -83,7 +101,7 @@ def _inside(points: list[tuple[float, float]], place: int, precision: Precision)
     target, bend = found
     distance = abs(target - best)
     # The score bends on a scale of about 1 in log strength, which bounds the parabola's own error.
-    doubt = 0.3 * math.prod(abs(position - best) for position, _ in nearest if position != best)
+    doubt = 0.3 * math.prod(abs(position - best) for position, _ in nearest[:3] if position != best)
     if doubt < 1 and bend * (distance + doubt) ** 2 / 2 < precision.gain:
         return None, True
     if distance + doubt < precision.position:

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 
 from ..curvature.base import Curvature
-from .line import vertex
+from .line import nearest_first, vertex
 
 SPACING = 0.8
 BELOW, ABOVE = 7.0, 9.0  # how far past the span the fit still differs from its limit, in log strength
 WIDEST = 20.0  # float64 runs out
-ZOOMS = (0.15, 0.01)
+ZOOMS = (0.06, 0.005)
 
 
 @dataclass(frozen=True)
@@ -45,13 +45,13 @@ def scan(curvature: Curvature, device: torch.device, exact: bool, zooms: int) ->
     place = min(range(len(grid)) if exact else dips, key=scores.__getitem__)
     best, predicted = grid[place], scores[place]
     if 0 < place < len(grid) - 1:
-        near = list(zip(grid[place - 1 : place + 2], scores[place - 1 : place + 2], strict=True))
+        near = nearest_first(list(zip(grid, scores, strict=True)), best)
         for width in (*ZOOMS[:zooms], None):
             found = vertex(near)
-            if found is None or abs(found[0] - near[1][0]) > SPACING:
+            if found is None or abs(found[0] - near[0][0]) > SPACING:
                 break
-            best, predicted = found[0], near[1][1] - found[1] * (found[0] - near[1][0]) ** 2 / 2
+            best, predicted = found[0], near[0][1] - found[1] * (found[0] - near[0][0]) ** 2 / 2
             if width is not None:
-                positions = [best - width, best, best + width]
+                positions = [best, best - width, best + width]
                 near = list(zip(positions, predict(positions)[0], strict=True))
     return Scan(best, predicted, list(zip(grid, scores, errors, strict=True)), (grid[0], grid[-1]))

@@ -62,7 +62,7 @@ class Search:
         precision = self._precision(first, exact)
         seen, status = {0.0: first.risk}, None
         bounds = (min(spread, default=0) - WIDEST, max(spread, default=0) + math.log(first.point.problem.n) + WIDEST)
-        found = scan(first.curvature, self.start.theta.device, exact, 1 if self.scorer.costly else 2 * exact)
+        found = scan(first.curvature, self.start.theta.device, exact, exact * (1 if self.scorer.costly else 2))
         if found is None:
             for position in dict.fromkeys([self._evidence_step(first), *spread]):
                 seen[position] = evaluate(position)
