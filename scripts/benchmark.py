@@ -31,8 +31,9 @@ def main() -> None:
     for module in pkgutil.iter_modules(benchmarks.__path__):
         for case in getattr(import_module(f"benchmarks.{module.name}"), "cases", lambda _: ())(options):
             if case.size in arguments.sizes and re.search(arguments.pattern, f"{module.name}: {case.name}"):
-                records = run(case.build(), options)
-                print(table_row(case.name, records), flush=True)
+                contest = case.build()
+                records = run(contest, options)
+                print(table_row(case.name, contest, records), flush=True)
                 for name, record in records.items() if arguments.verbose else ():
                     print(f"  {name}: {record.seconds:.3g} s, test loss {record.loss:.5g}", file=sys.stderr)
 

@@ -94,7 +94,7 @@ class Opaque(nn.Module):
 def test_the_tuned_path_gives_the_general_paths_answer(kind, monkeypatch):
     data = make(kind)
     tuned = wrap(kind).fit(data)
-    monkeypatch.setattr(build, "_is_affine", lambda *_: False)
+    monkeypatch.setattr(build, "is_affine", lambda *_: False)
     general = Regularized(Opaque(5, 3 if kind == "softmax" else 1), LOSSES[kind]()).fit(data)
     assert (tuned.path, general.path) == ("affine", "general")
     assert float(general.strength) == pytest.approx(float(tuned.strength), rel=5e-3)

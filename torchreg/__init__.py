@@ -7,7 +7,7 @@ from .regularized import Regularized
 from .regularizers.generative import Generative
 from .regularizers.l2 import L2
 from .regularizers.task_affinity import TaskAffinity
-from .result import Result, Status, Terms
+from .result import Result, Status, Step, Terms
 
 __all__ = [
     "L2",
@@ -18,6 +18,7 @@ __all__ = [
     "Regularized",
     "Result",
     "Status",
+    "Step",
     "Stopping",
     "TaskAffinity",
     "Terms",

@@ -11,8 +11,7 @@ from .errors import InputError, MemoryLimitError
 from .layer_checks import check_layers, is_smooth
 from .networks.methods import Trainer, fit_network
 from .paper.methods import PAPER_METHODS
-from .problem.build import _is_affine as is_affine
-from .problem.build import general_problem, head_problem
+from .problem.build import general_problem, head_problem, is_affine
 from .problem.example_loss import LossFunction
 from .problem.general import GeneralMap, TransformError
 from .problem.head import find_head

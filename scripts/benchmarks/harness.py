@@ -36,6 +36,18 @@ class Contest:
     ours: Contender
     peers: dict[str, Contender] = field(default_factory=dict)  # one entry for each peer and setting
     floor: Contender | None = None  # one fit with the strength known; first called after `ours`
+    beside: dict[str, Contender] = field(default_factory=dict)  # other ways of our own, to compare with
+
+
+@dataclass(frozen=True)
+class SelfTimed:
+    """What a contender returns if it did its work in another process."""
+
+    seconds: float
+    loss: Callable[[], float]
+
+    def __call__(self) -> float:
+        return self.loss()
 
 
 @dataclass(frozen=True)
@@ -55,7 +67,12 @@ class Record:
 
 def run(contest: Contest, options: Options) -> dict[str, Record]:
     """Records of "ours", "floor" and each peer that is installed."""
-    contenders = {"ours": contest.ours, **contest.peers, **({"floor": contest.floor} if contest.floor else {})}
+    contenders = {
+        "ours": contest.ours,
+        **contest.peers,
+        **contest.beside,
+        **({"floor": contest.floor} if contest.floor else {}),
+    }
     records = {}
     for name, contender in contenders.items():
         try:
@@ -85,7 +102,7 @@ def _first_run(contender: Contender, options: Options) -> Record:
     before = _reset_peak()
     seconds, loss = _timed(contender, options.threads[0], options.device)
     peak = max(_status("VmHWM") - before, torch.cuda.max_memory_allocated(options.device) / 2**20 if on_cuda else 0)
-    return Record(seconds, peak, float(loss()))
+    return Record(seconds, math.nan if isinstance(loss, SelfTimed) else peak, float(loss()))
 
 
 def _timed(contender: Contender, threads: int, device: torch.device) -> tuple[float, Callable[[], float]]:
@@ -96,7 +113,7 @@ def _timed(contender: Contender, threads: int, device: torch.device) -> tuple[fl
         loss = contender()
         if device.type == "cuda":
             torch.cuda.synchronize(device)
-        return time.perf_counter() - started, loss
+        return loss.seconds if isinstance(loss, SelfTimed) else time.perf_counter() - started, loss
 
 
 def _reset_peak() -> float:
@@ -119,12 +136,13 @@ HEADER = (
 )
 
 
-def table_row(name: str, records: dict[str, Record]) -> str:
+def table_row(name: str, contest: Contest, records: dict[str, Record]) -> str:
     def cells(record: Record) -> list[str]:
-        return [f"{record.seconds:.3g}", f"{record.megabytes:.0f}", f"{record.loss:.4g}"]
+        figures = f"{record.seconds:.3g}", f"{record.megabytes:.0f}", f"{record.loss:.4g}"
+        return ["" if figure == "nan" else figure for figure in figures]
 
     ours = records["ours"]
-    peers = {peer: record for peer, record in records.items() if peer not in ("ours", "floor")}
+    peers = {peer: record for peer, record in records.items() if peer in contest.peers}
     row = [name, *cells(ours)]
     if peers:
         fastest = min(peers, key=lambda peer: peers[peer].seconds)
@@ -132,4 +150,5 @@ def table_row(name: str, records: dict[str, Record]) -> str:
     else:
         row += [""] * 5
     row.append(f"{records['floor'].seconds:.3g}" if "floor" in records else "")
+    row[0] += "".join(f" ({ours.seconds / records[way].seconds:.2f} of {way})" for way in contest.beside)
     return f"| {' | '.join(row)} |"

@@ -63,5 +63,7 @@ def _section(name: str, kind: Any, table: dict[str, Any]) -> Any:
         if key not in types:
             raise InputError(f"Unknown key {key!r} in [{name}]. {suggestion(key, types)}")
         if not isinstance(value, types[key]) and not (type(value) is int and isinstance(0.5, types[key])):
-            raise InputError(f"{key} in [{name}] must be a {getattr(types[key], '__name__', 'number')}, not {value!r}.")
+            raise InputError(
+                f"{key} in [{name}] must be of type {getattr(types[key], '__name__', 'float')}, not {value!r}."
+            )
     return kind(**table)

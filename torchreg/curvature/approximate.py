@@ -1,5 +1,6 @@
 """Preconditioners for problems too large to factorize. They cannot score, so held-out rows do."""
 
+import torch
 from torch import Tensor
 
 from ..problem.designs import SharedDesign
@@ -14,17 +15,23 @@ class DiagonalForm(Form):
     exact, patience, cost = False, 50, float("inf")
 
     def __call__(self, point: Point, term: Term, purpose: Purpose) -> Curvature:
-        return Diagonal(point.design.diagonal(point.curvature) + term.diagonal(point.theta))
+        stiff = term.stiff_directions(point.theta)
+        return Diagonal(point.design.diagonal(point.curvature) + term.diagonal(point.theta), stiff)
 
 
 class Diagonal(Curvature):
     name = "diagonal preconditioner"
 
-    def __init__(self, diagonal: Tensor) -> None:
+    def __init__(self, diagonal: Tensor, stiff: Tensor) -> None:
+        """The matrix is diag(diagonal) + stiff stiff^T, which the Woodbury identity inverts."""
+        diagonal = diagonal + 1e-6 * stiff.square().sum(1)  # or its two terms would cancel
         self.inverse = diagonal.reciprocal().where(diagonal > 0, 0)
+        scaled = stiff.T * self.inverse
+        values, vectors = torch.linalg.eigh(scaled @ stiff)
+        self.relief = (vectors * (1 + values).rsqrt()).T @ scaled
 
     def solve(self, vector: Tensor) -> Tensor:
-        return self.inverse * vector
+        return self.inverse * vector - (self.relief @ vector) @ self.relief
 
     def variances(self) -> Tensor:
         return self.inverse

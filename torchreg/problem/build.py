@@ -40,7 +40,7 @@ def general_problem(loss: LossFunction, link: Link, batches: Batches, limit: int
         'Use method="auto"',
     )
     general = GeneralMap(layout, data, link)
-    if width == 1 and _is_affine(general, layout):
+    if width == 1 and is_affine(general, layout):
         zero = torch.zeros_like(layout.read())
         index = torch.arange(layout.size, device=layout.device)[None]
         design = SharedDesign(Dense.of(general.design(zero).jacobian[:, 0]), index, layout.size)
@@ -48,7 +48,7 @@ def general_problem(loss: LossFunction, link: Link, batches: Batches, limit: int
     return bound_problem(general, loss, batches, data, layout.read())
 
 
-def _is_affine(general: GeneralMap, layout: Layout) -> bool:
+def is_affine(general: GeneralMap, layout: Layout) -> bool:
     """Whether f(a) + f(b) = 2 f((a + b) / 2) on every row, at a small and a large scale."""
     first, second = layout.noise(0), layout.noise(1)
     tolerance = 1e3 * torch.finfo(general.forward.dtype).eps

@@ -40,6 +40,10 @@ class Term:
         """The Hessian's diagonal, or an estimate of it that costs O(p) memory."""
         return self.hessian(theta).diagonal()
 
+    def stiff_directions(self, theta: Tensor) -> Tensor:
+        """(p, k): a few columns U, for a Hessian that is close to `diagonal` + U U^T."""
+        return theta.new_zeros(len(theta), 0)
+
     def example_gradients(self, theta: Tensor) -> Tensor:
         """If it `reads_data`: (n, p), how much of the gradient goes when each example is left out."""
         raise NotImplementedError
@@ -131,6 +135,9 @@ class Sum(Term):
 
     def diagonal(self, theta: Tensor) -> Tensor:
         return reduce(add, (part.diagonal(theta) for part in self.parts))
+
+    def stiff_directions(self, theta: Tensor) -> Tensor:
+        return torch.cat([part.stiff_directions(theta) for part in self.parts], 1)
 
     def example_gradients(self, theta: Tensor) -> Tensor:
         return reduce(add, (part.example_gradients(theta) for part in self.parts if part.reads_data))

@@ -125,9 +125,10 @@ class Search:
             slopes = np.array([self.scorer.slope(trial, entry) for entry in range(entries)])
             return value, nats * slopes + pull / BALANCE_WIDTH
 
+        # Without bounds= the first step has length 1. With them it is the gradient, which can be hundreds of nats.
         options = {"maxfun": 25, "ftol": 1e-3, "gtol": 0.02}
         minimize(
-            objective, np.zeros(entries), jac=True, method="L-BFGS-B", bounds=[(-12, 12)] * entries, options=options
+            lambda at: objective(at.clip(-12, 12)), np.zeros(entries), jac=True, method="L-BFGS-B", options=options
         )
         return best
 

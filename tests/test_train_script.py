@@ -1,0 +1,96 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import train
+from torch import nn
+
+import torchreg
+
+CONFIGS = Path(__file__).parent.parent / "configs"
+rng = np.random.default_rng(0)
+ROWS = [("size", "weight", "colour", "sold")] + [
+    (f"{size:.2f}", f"{rng.normal():.2f}", rng.choice(["red", "blue"]), "yes" if size > rng.normal() else "no")
+    for size in rng.normal(size=60)
+]
+CLEAN = "".join(",".join(row) + "\n" for row in ROWS)
+
+
+@pytest.fixture
+def run(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(text, settings="", encoding="utf-8"):
+        Path("table.csv").write_bytes(text.encode(encoding))
+        Path("job.toml").write_text(f'[data]\npath = "table.csv"\ntarget = "sold"\n{settings}')
+        train.main(["job.toml"])
+        return capsys.readouterr().out.partition("Saved")[0]
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("text", "settings"),
+    [
+        (CLEAN.replace(",", ";"), ""),
+        (CLEAN.replace(",", "\t"), ""),
+        (CLEAN.replace(",", ", "), ""),
+        ("\ufeff" + CLEAN.replace("\n", "\r\n"), ""),
+        (CLEAN.replace("\n", "\n\n,,,\n"), ""),
+        (CLEAN.replace("\n", ",\n"), ""),
+        ("".join(f"{place - 1 if place else ''},{','.join(row)}\n" for place, row in enumerate(ROWS)), ""),
+        (CLEAN.replace(",", ";").replace(".", ","), 'decimal = ","'),
+        ("Sales in May\n" + CLEAN, "skip_rows = 1"),
+    ],
+    ids=["semicolons", "tabs", "spaces", "bom", "empty rows", "empty column", "row numbers", "commas", "title"],
+)
+def test_tables_as_people_save_them(run, text, settings):
+    assert run(text, settings) == run(CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("text", "settings", "message"),
+    [
+        ("Sales in May\n" + CLEAN, "", "skip_rows"),
+        (CLEAN.replace(",", ";").replace(".", ","), "", "set decimal"),
+        (CLEAN + "?,1,red,no\n", "", r"'size' looks numeric, but data row 61 holds '\?'"),
+        (CLEAN + ",1,red,no\n", "", "'size' has no value in data row 61"),
+        (CLEAN.replace("yes", "no"), "", "only one class"),
+        (CLEAN, 'drop = ["color"]', "Did you mean 'colour'"),
+        (CLEAN, "tset_share = 0.5", "Did you mean 'test_share'"),
+        (CLEAN, 'seed = "one"', "must be of type int"),
+        (CLEAN, "[modle]", "Did you mean 'model'"),
+        ("", "", "Cannot read"),
+    ],
+    ids=["title", "commas", "stray text", "gap", "one class", "column", "key", "type", "table", "empty"],
+)
+def test_what_is_ambiguous_or_wrong_is_named(run, text, settings, message):
+    with pytest.raises(SystemExit, match=message):
+        run(text, settings)
+
+
+def test_runs_never_overwrite_each_other(run):
+    run(CLEAN)
+    run(CLEAN)
+    assert sorted(folder.name for folder in Path("runs").iterdir()) == ["job-1", "job-2"]
+    with pytest.raises(SystemExit, match="already holds files"):
+        train.main(["job.toml", "--out", "runs/job-1"])
+
+
+def test_the_checkpoint_predicts_the_bundled_data(tmp_path, capsys):
+    from sklearn.datasets import load_breast_cancer
+
+    train.main([str(CONFIGS / "breast_cancer.toml"), "--out", str(tmp_path)])
+    assert "test loss" in capsys.readouterr().out
+    assert list(tmp_path.glob("events.out.tfevents.*"))
+    saved = torch.load(tmp_path / "checkpoint.pt", weights_only=True)
+    reg = torchreg.Regularized(nn.Linear(30, 1), nn.BCEWithLogitsLoss())
+    reg.load_state_dict(saved["state_dict"])
+    x, y = map(torch.tensor, load_breast_cancer(return_X_y=True))
+    assert ((reg(((x - saved["mean"]) / saved["scale"]).float())[:, 0] > 0) == y).float().mean() > 0.97
+
+
+@pytest.mark.parametrize("config", sorted(CONFIGS.glob("*.toml")), ids=lambda path: path.stem)
+def test_shipped_configurations_parse(config):
+    assert train.read_config(config, {}).model.loss in train.LOSSES
