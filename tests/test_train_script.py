@@ -55,7 +55,8 @@ def test_tables_as_people_save_them(run, text, settings):
         ("Sales in May\n" + CLEAN, "", "skip_rows"),
         (CLEAN.replace(",", ";").replace(".", ","), "", "set decimal"),
         (CLEAN + "?,1,red,no\n", "", r"'size' looks numeric, but data row 61 holds '\?'"),
-        (CLEAN + ",1,red,no\n", "", "'size' has no value in data row 61"),
+        (CLEAN + ",1,red,no\n", "", "'size' has no finite value in data row 61"),
+        (CLEAN + "1,1,red,No\n", "", "both 'no' and 'No'"),
         (CLEAN.replace("yes", "no"), "", "only one class"),
         (CLEAN, 'drop = ["color"]', "Did you mean 'colour'"),
         (CLEAN, "tset_share = 0.5", "Did you mean 'test_share'"),
@@ -63,7 +64,7 @@ def test_tables_as_people_save_them(run, text, settings):
         (CLEAN, "[modle]", "Did you mean 'model'"),
         ("", "", "Cannot read"),
     ],
-    ids=["title", "commas", "stray text", "gap", "one class", "column", "key", "type", "table", "empty"],
+    ids=["title", "commas", "stray text", "gap", "spelling", "one class", "column", "key", "type", "table", "empty"],
 )
 def test_what_is_ambiguous_or_wrong_is_named(run, text, settings, message):
     with pytest.raises(SystemExit, match=message):

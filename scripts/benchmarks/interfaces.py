@@ -46,7 +46,7 @@ def loader_contest(n: int, d: int, options: Options) -> Contest:
 
 
 def script_contest(n: int, d: int, options: Options) -> Contest:
-    """Both sides read the CSV file and standardise it. Starting Python is not counted."""
+    """Both sides are told the separator, read the file and standardise it. Starting Python is not counted."""
     import train as script
 
     data = synthetic("logistic", n, d, options.seed, test=n // 3)
@@ -54,7 +54,8 @@ def script_contest(n: int, d: int, options: Options) -> Contest:
     path = Path(folder.name) / "table.csv"
     table = pd.DataFrame(np.concatenate([part.x for part in data])).assign(y=np.concatenate([part.y for part in data]))
     table.to_csv(path, index=False, float_format="%.5g")
-    config = Path(script.__file__).parent.parent / "configs/csv.toml"
+    config = path.with_suffix(".toml")
+    config.write_text('[data]\nseparator = ","')
 
     def ours() -> Callable[[], float]:
         with contextlib.redirect_stdout(io.StringIO()) as printed:

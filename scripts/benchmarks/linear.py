@@ -49,7 +49,7 @@ def peers(train: Data, test: Data) -> dict[str, Contender]:
 def tuned_and_fixed(train: Data, test: Data, options: Options, data: Any = None, **settings: Any) -> list[Contender]:
     """Our tuned fit, and one fit at the strength that it found."""
     found = {}
-    data = data or (train.x, train.y)
+    data = (train.x, train.y) if data is None else data
 
     def tuned() -> Callable[[], float]:
         reg = wrap(train, options.device, **settings)

@@ -63,7 +63,7 @@ def group_contest(n: int, d: int, groups: int, options: Options) -> Contest:
     regularizer = torchreg.L2(per=np.repeat(np.arange(groups), d // groups))
     tuned, fixed = tuned_and_fixed(train, test, options, regularizer=regularizer)
     peers = {"mgcv": partial(mgcv, train, test, groups), "himalaya": partial(himalaya, train, test, groups)}
-    return Contest(tuned, peers, fixed)
+    return Contest(tuned, peers if n <= 5000 else {}, fixed)  # beyond, each peer takes many minutes
 
 
 def feature_contest(n: int, d: int, options: Options) -> Contest:

@@ -2,6 +2,7 @@
 
 import csv
 
+import numpy as np
 import pandas as pd
 
 from torchreg import InputError
@@ -30,11 +31,11 @@ def read_table(config: DataConfig) -> tuple[pd.DataFrame, pd.Series]:
     table = table.drop(columns=config.drop)
     text = [name for name in table if not pd.api.types.is_numeric_dtype(table[name])]
     for name in table:
-        if table[name].isna().any():
-            row = table[name].isna().idxmax()
-            raise InputError(f"Column {name!r} has no value in data row {row + 1}. Fill it, or drop the row or column.")
+        if (missing := table[name].isna() | table[name].isin([np.inf, -np.inf])).any():
+            row = missing.idxmax()
+            raise InputError(f"Column {name!r} has no finite value in data row {row + 1}. Fill it, or drop the row.")
         if name in text:
-            table[name] = table[name].astype(str).str.strip()
+            table[name] = table[name].astype(str).str.normalize("NFKC").str.strip()
             if name not in config.categorical:
                 _check_text(table[name], config)
     target = table.pop(config.target)
@@ -48,7 +49,7 @@ def _read_csv(config: DataConfig) -> pd.DataFrame:
         table = pd.read_csv(
             config.path,
             sep=config.separator or None,
-            engine="python",
+            engine="c" if config.separator else "python",
             decimal=config.decimal,
             encoding=config.encoding,
             skiprows=config.skip_rows,
@@ -64,7 +65,7 @@ def _read_csv(config: DataConfig) -> pd.DataFrame:
 
 
 def _check_text(column: pd.Series, config: DataConfig) -> None:
-    """Numbers that failed to parse, and names or ids, must not silently become categories."""
+    """Numbers that failed to parse, names or ids, and second spellings must not silently become categories."""
     if column.str.fullmatch(NUMBER_LIKE).mean() > 0.5:
         unparsed = pd.to_numeric(column.str.replace(config.decimal, "."), errors="coerce").isna()
         row = unparsed.idxmax()
@@ -74,3 +75,10 @@ def _check_text(column: pd.Series, config: DataConfig) -> None:
         )
     if column.nunique() > max(len(column) / 2, 10):
         raise InputError(f"Column {column.name!r} is text that differs in most rows. List it under drop in [data].")
+    values = column.drop_duplicates()
+    for _, spellings in values.groupby(values.str.casefold().str.rstrip(".")):
+        if len(spellings) > 1:
+            raise InputError(
+                f"Column {column.name!r} holds both {spellings.iloc[0]!r} and {spellings.iloc[1]!r} (data row "
+                f"{spellings.index[1] + 1}). Spell them alike, or list the column under categorical if they differ."
+            )

@@ -16,7 +16,7 @@ FEW_COUPLED = 300  # parameters up to which they get it however many the rows
 CHEAP_TASKS = 2e7  # up to which one small matrix beats the many calls that task blocks take
 MOST_COUPLING = 3e10  # when there is no other exact form
 MOST_BLOCKS = 1e10  # for several wide blocks; past it, a few well-preconditioned fits are faster
-LARGEST_SIDE, LARGEST_SPARSE_SIDE, NARROW_SIDE = 5000, 2000, 200
+LARGEST_SIDE, LARGEST_SPARSE_SIDE, NARROW_SIDE = 5000, 500, 200
 MOST_FREE_COLUMNS = 0.1  # of the rows, in the dual
 
 
