@@ -11,7 +11,7 @@ from benchmarks.glm import LOSSES
 from benchmarks.kernels import real
 from torch import nn
 
-from torchreg.early_stopping import stop_early
+from torchreg import stop_early
 
 # The data set, its training rows, and the hidden units: 0 for a linear model.
 CASES = [

@@ -9,8 +9,7 @@ from helpers import LOSSES, derivatives, flat, make
 from torch import nn
 
 import torchreg
-from torchreg import Status
-from torchreg.early_stopping import stop_early
+from torchreg import Status, stop_early
 
 
 def zeroed(d):

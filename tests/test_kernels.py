@@ -14,8 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import torchreg
 from torchreg import losses
-from torchreg.models import kernel_fit
-from torchreg.models.kernel_machine import KernelMachine
+from torchreg.models import KernelMachine, kernel_fit
 
 
 def wavy(n=80, d=3, seed=0):

@@ -12,8 +12,7 @@ from matplotlib.figure import Figure
 from torch import nn
 
 import torchreg
-from torchreg import plot
-from torchreg.early_stopping import stop_early
+from torchreg import plot, stop_early
 
 
 @pytest.fixture

@@ -26,6 +26,8 @@ ScaledKernel = Callable[[Tensor, Tensor, float], Tensor]  # its last argument is
 
 MOST_CENTRES = 2000  # by default
 LADDER = (200, 600)  # the smaller numbers of centres on which the width is searched
+SEARCHED_SHARE = 0.75  # a rung so near the top is not worth a fit of its own, and the top takes its place
+WIDTH_CHARGE = 0.5  # of a rung's gain, for each unit of log width
 WORTH_MORE_CENTRES = 0.3  # the fall in the score, in standard errors, that the last rung must have brought
 NARROWINGS = (-math.log(30), math.log(1000))  # from the data's own scale; a wider kernel differs only by rounding
 HELD_ENTRIES = 2**23  # more features than this are computed chunk by chunk
@@ -41,6 +43,10 @@ class Expansion(NamedTuple):
     @property
     def risk(self) -> float:
         return self.outcome.result.risk
+
+    @property
+    def risk_error(self) -> float:
+        return self.outcome.result.risk_error
 
 
 @dataclass(frozen=True)
@@ -79,6 +85,7 @@ class KernelFit:
             groups=lambda batch: batch.groups,
         )
         penalties = Penalties(self.job.penalties.regularizer, layout)
+        penalties.dtype = self.job.penalties.dtype
         return self.solve(replace(self.job, batches=batches, penalties=penalties, reporter=reporter))
 
     def at(self, kernel: ScaledKernel, width: float, count: int | None, reporter: Reporter) -> Expansion:
@@ -94,38 +101,44 @@ class KernelFit:
         return Expansion(centres, basis.lower, width, self.linear(features, len(centres), reporter))
 
     def search(self, kernel: ScaledKernel, scale: float, count: int | None) -> Expansion:
-        """Search the width on few centres, and again on more for as long as more centres lower the score.
+        """Search the width on few centres, and climb to more for as long as more centres lower the score.
 
-        Few centres favour a wide kernel, so each search starts from the last and looks narrower first.
+        Few centres favour a wide kernel, which has less to gain from more. So below the top rung each unit of
+        log width is charged a share of what the last rung gained.
         """
         top = len(spread_rows(self.data.args[0], count or MOST_CENTRES))
         self._require(top)
-        first, *higher = [rung for rung in LADDER if rung < 0.75 * top] + [top]
-        best = self._best_width(kernel, scale, first, self._quietly(kernel, scale, first), 0.55)
+        rung, *higher = [rung for rung in LADDER if rung < SEARCHED_SHARE * top] + [top]
+        best = self._quietly(kernel, scale, rung)
+        best = self._best_width(kernel, scale, rung, best, 0.55, best.risk_error * (rung < top))
         for rung in higher:
             before, best = best, self._quietly(kernel, best.width, rung)
-            if before.risk - best.risk <= WORTH_MORE_CENTRES * best.outcome.result.risk_error:
+            gain = before.risk - best.risk
+            if gain <= WORTH_MORE_CENTRES * best.risk_error:
                 if count is None:
                     break
-            elif rung < LADDER[-1] / 0.75:
-                best = self._best_width(kernel, scale, rung, best, 0.35)
-        else:
-            rung = top
+            elif SEARCHED_SHARE * rung <= LADDER[-1]:
+                best = self._best_width(kernel, scale, rung, best, 0.35, gain * (rung < top))
         if self.job.reporter.writer is not None:  # the dashboard shows the last search over strengths alone
             return self.at(kernel, best.width, rung, self.job.reporter)
         return best
 
-    def _best_width(self, kernel: ScaledKernel, scale: float, count: int, start: Expansion, step: float) -> Expansion:
+    def _best_width(
+        self, kernel: ScaledKernel, scale: float, count: int, start: Expansion, step: float, gain: float
+    ) -> Expansion:
         best = start
+
+        def charged(fit: Expansion) -> float:
+            return fit.risk + WIDTH_CHARGE * gain * math.log(fit.width / scale)
 
         def evaluate(narrowing: float) -> float:
             nonlocal best
             fit = self._quietly(kernel, scale * math.exp(-narrowing), count)
-            best = min(best, fit, key=lambda expansion: expansion.risk)
-            return fit.risk
+            best = min(best, fit, key=charged)
+            return charged(fit)
 
-        negligible = 0.03 * start.outcome.result.risk_error
-        seen = {math.log(scale / start.width): start.risk}
+        negligible = 0.03 * start.risk_error
+        seen = {math.log(scale / start.width): charged(start)}
         status = minimise(evaluate, seen, step, NARROWINGS, Precision(0.3, negligible, negligible))
         if status is not Status.NOT_CONVERGED:
             return best
