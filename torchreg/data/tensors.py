@@ -21,12 +21,13 @@ def as_tensor(value: Any) -> Tensor:
         value = value.detach()
         return value if value.layout == torch.strided else value.to_sparse().coalesce()
     if hasattr(value, "tocoo"):
-        coo = value.tocoo()
-        where = as_tensor(np.stack([coo.row, coo.col]))
-        values = as_tensor(coo.data)
+        ordered = value.tocsr(copy=True)
+        ordered.sum_duplicates()
+        coo = ordered.tocoo()
+        where, values = as_tensor(np.stack([coo.row, coo.col])), as_tensor(coo.data)
         return torch.sparse_coo_tensor(
-            where, values, coo.shape, device=values.device, check_invariants=False
-        ).coalesce()
+            where, values, coo.shape, device=values.device, check_invariants=False, is_coalesced=True
+        )
     array = np.asarray(value)
     if array.dtype.kind not in "biuf":
         try:
@@ -67,6 +68,9 @@ def with_leaves(tree: Any, values: Sequence[Any]) -> Any:
 
 def take_rows(tree: Any, rows: slice | Tensor) -> Any:
     def take(tensor: Tensor) -> Tensor:
+        if tensor.is_sparse and isinstance(rows, slice):
+            start, stop, _ = rows.indices(len(tensor))
+            return tensor.narrow_copy(0, start, stop - start)
         if tensor.is_sparse:
             return tensor.index_select(0, torch.arange(len(tensor), device=tensor.device)[rows])
         return tensor[rows] if tensor.ndim else tensor

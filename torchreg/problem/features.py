@@ -137,8 +137,14 @@ class Sparse(Features):
         self.rows, self.columns = coo.shape
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
-            self._matrix = coo.double().coalesce().to_sparse_csr()
-            self._transpose = coo.double().t().coalesce().to_sparse_csr()
+            by_row = coo.double().coalesce().to_sparse_csr()
+            by_column = by_row.to_sparse_csc()
+        # The CPU kernels would convert 64-bit indices on every call.
+        index = torch.int32 if max(by_row._nnz(), *coo.shape) < 2**31 else torch.int64
+        starts, columns = by_row.crow_indices().to(index), by_row.col_indices().to(index)
+        self._matrix = _csr(starts, columns, by_row.values(), self.columns)
+        starts, rows = by_column.ccol_indices().to(index), by_column.row_indices().to(index)
+        self._transpose = _csr(starts, rows, by_column.values(), self.rows)
 
     def times(self, matrix: Tensor) -> Tensor:
         return _sparse_product(self._matrix, matrix)
