@@ -32,10 +32,11 @@ def test_held_out_rows_choose_well_and_rejoin_the_fit(kind, limit, curvature, mo
     assert wrap(kind, 30).fit((x[order], y[order]), memory_limit=limit).risk == pytest.approx(result.risk, rel=1e-3)
 
 
-def test_class_blocks_choose_nearly_as_well_as_the_whole_matrix():
+def test_class_blocks_choose_nearly_as_well_as_the_whole_matrix(monkeypatch):
     x, y = make("softmax", 150, 6, signal=3)
     x = x @ torch.randn(6, 200).double() / 6 + torch.randn(150, 200)
-    blocks = wrap("softmax", 200).fit((x, y), memory_limit=5_000_000)
+    blocks = wrap("softmax", 200).fit((x, y))
+    monkeypatch.setattr(choose, "FEW_COUPLED", 1000)
     whole = wrap("softmax", 200).fit((x, y))
     assert ("per class" in blocks.curvature, "per class" in whole.curvature) == (True, False)
     assert wrap("softmax", 200, strength=blocks.strength).fit((x, y), method="fixed").risk < 1.005 * whole.risk

@@ -81,8 +81,14 @@ class Regularized(nn.Module):
         state.append(self.__dict__["regularizer"])
         if bound is None or state != self.__dict__["_bound_to"]:
             bound = Penalties(self.__dict__["regularizer"], Layout(self.model))
-            self.__dict__.update(_penalties=bound, _bound_to=state)
+            for penalty, seen in zip(bound, self._data_seen(), strict=False):
+                penalty.seen = seen
+            self.__dict__.update(_penalties=bound, _bound_to=state, _seen=[])
         return bound
+
+    def _data_seen(self) -> list[Any]:
+        bound = self.__dict__["_penalties"]
+        return self.__dict__.get("_seen", []) if bound is None else [penalty.seen for penalty in bound]
 
     @property
     def strength(self) -> Tensor | None:
@@ -242,4 +248,4 @@ class Regularized(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_penalties": None, "_bound_to": None}
+        return {**super().__getstate__(), "_penalties": None, "_bound_to": None, "_seen": self._data_seen()}

@@ -32,7 +32,8 @@ def choose_form(point: Point, term: Term, limit: int) -> Form:
     fits = 8 * (6 * size**2 + 3 * stored + 3 * n * count**2 * (not problem.losses.family.separable)) <= limit
     coupled = CoupledForm(cost, patience_for(cost, n * size / count)) if fits else None
     # Class blocks are cheaper, but they need more refit steps and only approximate the optimism.
-    worth_coupling = size <= FEW_COUPLED or cost <= CHEAP_COUPLING / (1 if n < 5 * size else 4)
+    tall = size <= n * count
+    worth_coupling = size <= FEW_COUPLED or (tall and cost <= CHEAP_COUPLING / (1 if n < 5 * size else 4))
     if coupled and worth_coupling and not problem.losses.family.separable:
         return coupled
     if isinstance(design, SharedDesign) and design.index.numel() == size:

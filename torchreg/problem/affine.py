@@ -87,7 +87,7 @@ def _features(store: RowStore, sparse: list[Tensor], intercept: bool) -> Feature
     if not sparse and store.rows * store.first.shape[1] <= SMALL:
         matrix = torch.cat([part for _, part in store])
         return Dense.of(_with_ones(matrix) if intercept else matrix)
-    features = Sparse(torch.cat(sparse)) if sparse else Dense(store)
+    features = Sparse(join_rows(sparse)) if sparse else Dense(store)
     return WithIntercept(features) if intercept else features
 
 

@@ -135,16 +135,14 @@ class Sparse(Features):
 
     def __init__(self, coo: Tensor) -> None:
         self.rows, self.columns = coo.shape
+        coo = coo.coalesce()
+        # The CPU kernels would convert 64-bit indices on every call.
+        rows, columns = coo.indices().to(torch.int32 if max(coo._nnz(), *coo.shape) < 2**31 else torch.int64)
+        values, order = coo.values().double(), columns.argsort(stable=True)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
-            by_row = coo.double().coalesce().to_sparse_csr()
-            by_column = by_row.to_sparse_csc()
-        # The CPU kernels would convert 64-bit indices on every call.
-        index = torch.int32 if max(by_row._nnz(), *coo.shape) < 2**31 else torch.int64
-        starts, columns = by_row.crow_indices().to(index), by_row.col_indices().to(index)
-        self._matrix = _csr(starts, columns, by_row.values(), self.columns)
-        starts, rows = by_column.ccol_indices().to(index), by_column.row_indices().to(index)
-        self._transpose = _csr(starts, rows, by_column.values(), self.rows)
+            self._matrix = _csr(_starts(rows, self.rows), columns, values, self.columns)
+            self._transpose = _csr(_starts(columns, self.columns), rows[order], values[order], self.rows)
 
     def times(self, matrix: Tensor) -> Tensor:
         return _sparse_product(self._matrix, matrix)
@@ -169,6 +167,10 @@ class Sparse(Features):
 
     def squares(self, weights: Tensor) -> Tensor:
         return _sparse_product(_scaled(self._transpose, self._transpose.values()), weights)
+
+
+def _starts(lines: Tensor, count: int) -> Tensor:
+    return torch.nn.functional.pad(lines.bincount(minlength=count).cumsum(0), (1, 0)).to(lines.dtype)
 
 
 def _sparse_product(csr: Tensor, matrix: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..data.batches import Batches
+from ..data.batches import Batch, Batches
 from ..layout import Layout
 from .terms import Differentiated, Term
 
@@ -28,6 +28,8 @@ class Penalty:
     shape: tuple[int, ...] = ()  # of its strength
     labels: tuple[str, ...] = ()  # of the entries of a vector strength
     auxiliary = False  # its strength is learned and stored, but left out of `result.strength`
+    alone = False  # no other penalty stands beside it
+    seen: Batch | None = None  # training data that `value` reads, which a copied or moved wrapper keeps
 
     def __init__(self, layout: Layout, parameters: tuple[str, ...]) -> None:
         self.layout, self.parameters = layout, parameters

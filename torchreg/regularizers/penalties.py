@@ -40,6 +40,7 @@ class Penalties:
                 self.items.append(penalty)
                 self.entry_of.append(position)
         self.entries = len(entries)
+        self.items[0].alone = len(self.items) == 1
 
     def __iter__(self) -> Iterator[Penalty]:
         return iter(self.items)

@@ -36,13 +36,19 @@ def auto(problem: Problem, penalties: Penalties, reporter: Reporter, limit: int)
     start = starting_point(problem)
     strengths, spread = starting_strengths(start, penalties)
     search = Search(choose_scorer(start, penalties, strengths, limit), penalties, start, reporter)
-    trial, status = _tune(search, strengths, spread)
-    term = penalties.term(trial.strengths)
-    if isinstance(search.scorer, OneStep) and not one_step_holds(trial, term, limit):
-        folds = FOLDS if search.scorer.costly else CHEAP_FOLDS
-        search = Search(Folds(start, penalties, term, limit, folds, folds), penalties, start, reporter)
+
+    def holds(trial: Trial) -> bool:
+        return not isinstance(search.scorer, OneStep) or one_step_holds(trial, penalties.term(trial.strengths), limit)
+
+    term = penalties.term(strengths)
+    # With a penalty that reads the data one step often fails, which is cheaper to learn before a search.
+    if not (term.reads_data and isinstance(search.scorer, OneStep)) or holds(search.scorer(strengths, None)):
         trial, status = _tune(search, strengths, spread)
-    return conclude(search, trial, status, "auto")
+        if holds(trial):
+            return conclude(search, trial, status, "auto")
+    folds = FOLDS if search.scorer.costly else CHEAP_FOLDS
+    search = Search(Folds(start, penalties, term, limit, folds, folds), penalties, start, reporter)
+    return conclude(search, *_tune(search, strengths, spread), "auto")
 
 
 def _tune(search: Search, strengths: Strengths, spread: list[float]) -> tuple[Trial, Status]:

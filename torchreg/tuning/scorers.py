@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..curvature.base import Curvature, Form, Purpose
 from ..curvature.choose import choose_form
+from ..curvature.coupled import CoupledForm
 from ..problem.problem import Point
 from ..refit import Fit, refit
 from ..regularizers.penalties import Penalties, Strengths
@@ -34,6 +35,7 @@ class Trial:
     risk_error: float
     training_loss: float
     scored: Tensor | None = None  # the rows that were held out, if not all
+    fold_fits: tuple[Point, ...] = ()
 
     @cached_property
     def noise(self) -> tuple[Tensor, Tensor]:
@@ -154,6 +156,7 @@ class Folds(Scorer):
         self.points = [self._without(start, held) for held in self.held]
         self.forms = [choose_form(point, term, limit // len(self.held)) for point in self.points]
         self.costly = True
+        self._adjoints: tuple[Trial | None, list[Tensor]] = None, []
         self.name = f"{len(self.held)} held-out fold{'s' * (len(self.held) > 1)} of {int(fold_of.max()) + 1}"
 
     def __call__(self, strengths: Strengths, near: Trial | None, scan: bool = False) -> Trial:
@@ -172,14 +175,32 @@ class Folds(Scorer):
         risk, error, training_loss = summarise(left_out.values[self.scored], torch.stack(training).mean(), groups)
         fit = Point(problem, point.theta, point.outputs)
         curvature = form(point, term, Purpose.STEP)
-        return Trial(strengths, fit, curvature, left_out, converged, risk, error, training_loss, self.scored)
+        fits = tuple(self.points)
+        return Trial(strengths, fit, curvature, left_out, converged, risk, error, training_loss, self.scored, fits)
 
     def slope(self, trial: Trial, entry: int) -> float:
+        if self.start.problem.map.affine and all(isinstance(form, CoupledForm) for form in self.forms):
+            return self._implicit_slope(trial, entry)
         above, below = (
             self(_one_scaled(self.penalties, trial, entry, math.exp(step), 1.0), trial).risk
             for step in (FOLD_NUDGE, -FOLD_NUDGE)
         )
         return (above - below) / (2 * FOLD_NUDGE)
+
+    def _implicit_slope(self, trial: Trial, entry: int) -> float:
+        """Each fold's fit moves by -A^-1 R', so one solve per fold serves every regularizer, with no refit."""
+        kept = [(~held).double() for held in self.held]
+        if self._adjoints[0] is not trial:
+            whole, slopes = self.penalties.term(trial.strengths), trial.left_out.gradient
+            adjoints = [
+                form(fit, whole.on_rows(rows), Purpose.STEP).solve(fit.design.pull(slopes * (1 - rows)[:, None]))
+                for fit, form, rows in zip(trial.fold_fits, self.forms, kept, strict=True)
+            ]
+            self._adjoints = trial, adjoints
+        moving = self.penalties.term(_one_scaled(self.penalties, trial, entry, 1.0, 0.0))
+        parts = zip(self._adjoints[1], trial.fold_fits, kept, strict=True)
+        change = sum(adjoint @ moving.on_rows(rows).gradient(fit.theta) for adjoint, fit, rows in parts)
+        return -float(change) / len(self.scored)
 
     def final_fit(self, trial: Trial) -> Fit:
         term = self.penalties.term(trial.strengths)
