@@ -72,6 +72,10 @@ class GenerativePenalty(Penalty):
         likelihood.check()
         self.likelihood = likelihood
 
+    def natural_strength(self, n: int) -> Tensor:
+        """Somewhat less than the loss weighs. Far below it the score is flat, and a search would stay there."""
+        return n / 3 * self.unit()
+
     def value(self, parameters: Mapping[str, Tensor], strength: Tensor) -> Tensor:
         return self.term(strength).value(self.layout.flatten(parameters)).to(strength.dtype)
 
