@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import LOSSES, flat, make, wrap
+from scipy.stats import binom
 from torch import nn
 
 from torchreg import L2, InputError, Regularized, TaskAffinity, theory
@@ -249,6 +250,12 @@ def test_separable_samples_are_dropped():
     found = theory.simulate(*binomial(2.0), 10, {"one": 1.0}, draws=None)
     chance = 1 / (1 + np.exp(-2))
     assert found.dropped == pytest.approx(chance**10 + (1 - chance) ** 10)
+
+
+def test_objective_without_a_minimum_is_dropped():
+    """Half of a negative strength is taken from each count, which must stay positive."""
+    found = theory.simulate(*binomial(0.2), 9, {"negative": lambda at: 0 * at["weight"] - 6.5}, draws=None)
+    assert 1 - found.dropped == pytest.approx(binom.pmf([4, 5], 9, 1 / (1 + np.exp(-0.2))).sum())
 
 
 def test_bad_input():

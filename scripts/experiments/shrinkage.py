@@ -75,13 +75,15 @@ def binomial(thetas: list[float], n: int) -> Report:
         terms[theta] = {"B": float(analysis.bias["weight"]), "strength": float(analysis.strength)}
         terms[theta] |= {"E": analysis.excess, "c*": analysis.oracle_factor}
         limit[theta] = limits(analysis)
-        found = theory.simulate(reg, population, n, draws=None)
+        # A negative c* leaves the samples near an even split with a concave objective, and so without a fit.
+        names = [name for name in limit[theta] if name != "oracle_plugin" or analysis.oracle_factor > 0]
+        found = theory.simulate(reg, population, n, {name: name for name in names}, draws=None)
         exact[theta] = {name: n**2 * risk for name, risk in found.relative_risk.items()}
     report.table("Terms", "theta", terms)
     axes = report.axes[0]
     report.table("Limits", "theta", limit).plot(ax=axes, style="--", legend=False)
     axes.set_prop_cycle(None)
-    table = report.table(f"Exact n^2 x relative risk at n = {n}", "theta", exact)
+    table = report.table(f"Exact n^2 x relative risk at n = {n}", "theta", exact).sort_index()
     lines(axes, table, log=False, ylabel=SCALED_RISK, title=f"Exact at n = {n}; dashed: the limit")
     axes.legend(axes.lines[3:], table.columns)
     axes.axhline(0, color="black", linewidth=0.7)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.func import grad, jacrev, vmap
 
 from ..paper.coordinates import Coordinates
-from ..problem.problem import Point
+from ..paper.minimum import Minimum
 
 # Towards infinity each Newton step keeps its length and takes a factor e off the curvature. So a fit that is still
 # moving after this many steps does not exist, and its curvature is not yet taken for a flat direction.
@@ -17,9 +17,10 @@ CHUNK_ENTRIES = 2**23
 
 
 class BatchedFits:
-    """Damped Newton steps from `start`, the population's own fit."""
+    """Damped Newton steps from the population's own fit."""
 
-    def __init__(self, start: Point, coordinates: Coordinates, n: int) -> None:
+    def __init__(self, minimum: Minimum, coordinates: Coordinates, n: int) -> None:
+        start, self.rank = minimum.point, minimum.root.shape[1]
         self.start, self.coordinates, self.problem = start, coordinates, start.problem
         self.width = min(n, self.problem.n)  # a sample holds at most so many distinct outcomes
         size, self.jacobian = len(start.theta), None
@@ -62,10 +63,13 @@ class BatchedFits:
             hessians, gradients = vmap(jacrev(_twice(grad(self._objective)), has_aux=True))(thetas, *parts)
             values, vectors = torch.linalg.eigh(hessians.nan_to_num(0, 0, 0))
             sizes = values.abs()
-            inverse = sizes.reciprocal().where(sizes > FLAT * sizes.amax(1, keepdim=True), 0)
+            least = FLAT * sizes.amax(1, keepdim=True)
+            inverse = sizes.reciprocal().where(sizes > least, 0)
             steps = -(vectors @ (inverse[:, :, None] * (vectors.mT @ gradients[:, :, None])))[:, :, 0]
             moving = steps.norm(dim=1) > SETTLED * (1 + thetas.norm(dim=1))
-            fitted[active[~moving]] = (thetas + steps)[~moving]
+            # A direction that the sample leaves open would keep its true value, which no real fit knows.
+            found = ~moving & ((values > least).sum(1) >= self.rank)
+            fitted[active[found]] = (thetas + steps)[found]
             if not moving.any():
                 break
             active, thetas = active[moving], self._descend(thetas, steps, parts)[moving]

@@ -63,7 +63,7 @@ def simulate(
         needed = 32 * len(mass) * min(draws or math.comb(n + len(mass) - 1, n), 10**15)
         require(needed, memory_limit or default_limit(mass.device), "The table of samples", "Set fewer draws=")
         counts, chances = _every_sample(mass, n) if draws is None else _random_samples(mass, n, draws, seed)
-        fits = BatchedFits(start, expansion.coordinates, n)
+        fits = BatchedFits(expansion.minimum, expansion.coordinates, n)
         free = fits.fit(counts)
         exists = free.isfinite().all(1)
         if not exists.any():
