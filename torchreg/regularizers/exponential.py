@@ -163,15 +163,23 @@ class FamilyTerm(LikelihoodTerm):
         # The variation that is left once x is known does not count.
         posterior = Softmax().hessian(self._scores(theta), self.weights)
         gram = likelihood.design.gram(-self.strength * self.weights[:, None, None] * posterior)
-        everything = torch.arange(len(theta), device=theta.device)[None]
-        return hessian + PenaltyHessian(torch.zeros_like(theta), (Coupling(everything, gram),))
+        return hessian + PenaltyHessian(torch.zeros_like(theta), (_over_everything(gram),))
 
     def diagonal(self, theta: Tensor) -> Tensor:
-        prior, mean, variance = self._moments(theta)
+        prior, _, variance = self._moments(theta)
         # Outside the head stand log scales, whose information is 1/2.
         diagonal = torch.full_like(theta, 0.5)
-        diagonal[self.likelihood.index] = prior * (variance + (1 - prior) * mean.square())
+        diagonal[self.likelihood.index] = prior * variance
         return self.strength * diagonal
+
+    def stiff_directions(self, theta: Tensor) -> Tensor:
+        """The variation between the classes. It sums over all features, so it dwarfs that within them."""
+        prior, mean, _ = self._moments(theta)
+        root = (self.strength * prior).sqrt()
+        between = root[:, 0].diag() - prior * root.T  # its square is the class indicators' covariance
+        return theta.new_zeros(len(theta), len(prior)).index_put_(
+            (self.likelihood.index,), mean[:, :, None] * between[:, None]
+        )
 
     def _scores(self, theta: Tensor) -> Tensor:
         parameters = self.likelihood.layout.unflatten(theta)
@@ -190,10 +198,9 @@ class FamilyTerm(LikelihoodTerm):
         return model.class_scores(parameters).softmax(0)[:, None], mean, variance
 
     def _covariance(self, theta: Tensor) -> PenaltyHessian:
-        """Within the classes it is diagonal, and between them of rank classes - 1."""
-        prior, mean, variance = self._moments(theta)
-        index = self.likelihood.index
-        between = self.strength * (prior[:, 0].diag() - prior * prior.T)
-        matrix = between[:, None, :, None] * mean[:, :, None, None] * mean
-        within = torch.zeros_like(theta).index_put_((index,), self.strength * prior * variance)
-        return PenaltyHessian(within, (Coupling(index.reshape(1, -1), matrix.view(index.numel(), -1)),))
+        stiff = self.stiff_directions(theta)
+        return PenaltyHessian(self.diagonal(theta), (_over_everything(stiff @ stiff.T),))
+
+
+def _over_everything(matrix: Tensor) -> Coupling:
+    return Coupling(torch.arange(len(matrix), device=matrix.device)[None], matrix)
