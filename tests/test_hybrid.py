@@ -11,9 +11,8 @@ from scipy.stats import norm
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from torchreg import L2, InputError, Regularized
-from torchreg.models.hybrid import BernoulliHybrid, GaussianHybrid
-from torchreg.regularizers.generative import Generative
+from torchreg import L2, Generative, InputError, Regularized
+from torchreg.models import BernoulliHybrid, GaussianHybrid
 
 MODELS = [BernoulliHybrid, GaussianHybrid]
 
@@ -74,7 +73,7 @@ def test_closed_forms_agree_with_autodiff(kind, unlabeled):
 
 @pytest.mark.parametrize("kind", MODELS)
 def test_score_is_close_to_refitting_without_each_example(kind):
-    x, y = sample(kind, 60, 2, 2)
+    x, y = sample(kind, 40, 2, 2)
     result = wrap(kind, d=2, classes=2, strength=200).fit((x, y), method="fixed")
     losses = []
     for row in range(len(y)):

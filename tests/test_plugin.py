@@ -10,7 +10,8 @@ from helpers import LOSSES, derivatives, flat, make, newton_fit, objective_gradi
 from torch import nn
 
 import torchreg
-from torchreg import L2, FitError, Status
+from torchreg import L2, FitError, Status, TaskAffinity
+from torchreg.models import MultiTaskLinear
 
 GOLDEN = json.loads(Path(__file__).with_name("golden.json").read_text())
 
@@ -124,6 +125,74 @@ def test_several_strengths_match_finite_differences(form):
     )
     result = wrap("logistic", 2, regularizer).fit((x, y), method="plugin")
     assert result.plugin_strength.numpy() == pytest.approx(np.linalg.solve(c2, c1), rel=1e-5)
+
+
+def related_tasks(d=6, tasks=3, rows=14, seed=0):
+    rng = np.random.default_rng(seed)
+    task = np.repeat(np.arange(tasks), rows)
+    x = rng.normal(size=(len(task), d)) * rng.lognormal(size=(tasks, d))[task]
+    return x, task, (x * (1 + 0.5 * rng.normal(size=(tasks, d)))[task]).sum(1) + rng.normal(size=len(task))
+
+
+def wrap_tasks(d=6, tasks=3, bias=False):
+    return torchreg.Regularized(MultiTaskLinear(d, tasks, bias, dtype=torch.float64), nn.MSELoss(), TaskAffinity())
+
+
+def test_matrix_solves_the_normal_equations_and_is_projected():
+    x, task, y = related_tasks()
+    parts = [(x[task == k], y[task == k]) for k in range(3)]
+    weights = np.stack([np.linalg.lstsq(*part)[0] for part in parts])
+    reg = wrap_tasks()
+    result = reg.fit((x, task, y), method="plugin")
+    raw, slope = result.plugin_strength.numpy(), np.zeros((3, 3))
+    for k, (inputs, targets) in enumerate(parts):
+        inverse = np.linalg.inv(2 * inputs.T @ inputs / len(y))
+        scores = 2 * inputs * (inputs @ weights[k] - targets)[:, None]
+        bias = inverse @ (2 * inputs.T @ (inputs @ inverse * scores).sum(1)) / len(y)
+        slope[k] = weights @ (inverse @ weights.T @ raw[k] - 2 * bias)
+        slope[k, k] -= np.square(scores @ inverse).sum() / len(y)
+    assert slope + slope.T == pytest.approx(0, abs=1e-8 * np.abs(slope).max())
+    values, vectors = np.linalg.eigh(raw)
+    assert values[0] < 0 < values[-1]
+    assert result.strength.numpy() == pytest.approx(vectors * values.clip(0) @ vectors.T)
+    assert objective_gradient(reg, *map(torch.from_numpy, (x, task, y))) < 1e-8
+
+
+@pytest.mark.parametrize("method", ["oracle_plugin", "plugin_cv"])
+def test_other_methods_scale_the_plugins_matrix(method):
+    data = related_tasks(d=12, rows=300)
+    plain, result = (wrap_tasks(12, bias=True).fit(data, method=name) for name in ("plugin", method))
+    values, vectors = torch.linalg.eigh(plain.plugin_strength)
+    ratios = result.strength / (vectors * values.abs() @ vectors.T if method == "plugin_cv" else plain.strength)
+    assert ratios.numpy() == pytest.approx(float(ratios[0, 0])) and ratios[0, 0] > 0
+    assert method == "plugin_cv" or ratios[0, 0] < 1
+
+
+def test_more_tasks_than_features_is_refused():
+    with pytest.raises(FitError, match="more tasks than features"):
+        wrap_tasks(2, 4).fit(related_tasks(2, 4), method="plugin")
+
+
+def test_layer_norm_has_its_true_third_derivative():
+    """PyTorch's own is silently wrong."""
+
+    class Normalised(nn.Module):
+        def __init__(self, by_hand):
+            super().__init__()
+            self.by_hand, self.theta = by_hand, nn.Parameter(torch.zeros(4, dtype=torch.float64))
+
+        def forward(self, x):
+            hidden = x + nn.functional.pad(self.theta, (0, 1))
+            if not self.by_hand:
+                return nn.functional.layer_norm(hidden, (5,))
+            return (hidden - hidden.mean(1, True)) / (hidden.var(1, correction=0, keepdim=True) + 1e-5).sqrt()
+
+    x = make("ridge")[0]
+    y = nn.functional.layer_norm(x + torch.arange(5), (5,)) + 0.3 * torch.randn_like(x)
+    found, expected = (
+        torchreg.Regularized(Normalised(way), nn.MSELoss()).fit((x, y), method="plugin") for way in (0, 1)
+    )
+    assert found.terms == pytest.approx(expected.terms, rel=1e-7)
 
 
 def test_softmax_shift_is_profiled():

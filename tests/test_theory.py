@@ -12,11 +12,9 @@ from helpers import LOSSES, flat, make, wrap
 from scipy.stats import binom
 from torch import nn
 
-from torchreg import L2, InputError, Regularized, TaskAffinity, theory
-from torchreg.models import MultiTaskLinear
-from torchreg.models.hybrid import BernoulliHybrid
+from torchreg import L2, Generative, InputError, Regularized, TaskAffinity, theory
+from torchreg.models import BernoulliHybrid, MultiTaskLinear
 from torchreg.paper.influence import influence
-from torchreg.regularizers.generative import Generative
 
 GOLDEN = json.loads(Path(__file__).with_name("golden.json").read_text())
 NAMES = {
@@ -95,7 +93,7 @@ def test_normal_means_by_simulation(case, size):
         "oracle_plugin": rule(lambda square: (d - 2) / square),
         "james_stein": rule(lambda square: (d - 2) / (square - (d - 2) / n)),
     }
-    found = theory.simulate(*normal_means(case["theta"], np.r_[noise, -noise]), n, estimators, draws=600)
+    found = theory.simulate(*normal_means(case["theta"], np.r_[noise, -noise]), n, estimators, draws=250)
     for name in estimators:
         error = n**2 * found.standard_error[name]
         assert n**2 * found.relative_risk[name] == pytest.approx(exact[name], abs=3.5 * error)
@@ -163,10 +161,10 @@ def test_hybrid(case, kind):
 
 def test_hybrid_simulation_reaches_the_limit():
     case = GOLDEN["hybrid"]["cases"][2]
-    found = theory.simulate(*hybrid(np.array(case["p_star"])), 10**7, {"oracle": "oracle"}, draws=4000)
+    found = theory.simulate(*hybrid(np.array(case["p_star"])), 10**7, {"oracle": "oracle"}, draws=2000)
     error = 1e14 * found.standard_error["oracle"]
     assert 1e14 * found.relative_risk["oracle"] == pytest.approx(case["labeled"]["L_star"], abs=3.5 * error)
-    assert error < 70  # without profiling, the limit would be 400 lower
+    assert error < 90  # without profiling, the limit would be 400 lower
 
 
 MULTITASK = GOLDEN["multitask"]

@@ -43,8 +43,8 @@ def plugin_cv(problem: Problem, penalties: Penalties, reporter: Reporter, limit:
     expansion = _empirical_expansion(problem, penalties, limit)
     coordinates, start = expansion.coordinates, expansion.minimum.point
     estimate = expansion.finite(expansion.optimum, problem.n)
-    shape = coordinates.allowed(estimate)
-    shape = shape if shape.any() else coordinates.allowed(-estimate)  # every multiple of 0 is the same
+    # Negative values count by their size. Set to 0, they would stay unregularized at every multiple.
+    shape = coordinates.allowed(estimate) + coordinates.allowed(-estimate)
     folds = Folds(start, penalties, penalties.term(coordinates.unflatten(shape)), limit, FOLDS, FOLDS)
     curve = []
     for multiple in MULTIPLES:
