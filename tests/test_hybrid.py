@@ -1,6 +1,7 @@
 """`Generative` and the hybrid models."""
 
 import copy
+import pickle
 from itertools import product
 
 import numpy as np
@@ -11,7 +12,7 @@ from scipy.stats import norm
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from torchreg import L2, Generative, InputError, Regularized
+from torchreg import L2, FitError, Generative, InputError, Regularized
 from torchreg.models import BernoulliHybrid, GaussianHybrid
 
 MODELS = [BernoulliHybrid, GaussianHybrid]
@@ -130,8 +131,30 @@ def test_state_round_trips_and_the_penalty_stays_finite():
     fresh.load_state_dict(reg.state_dict())
     for other in (fresh, copy.deepcopy(reg)):
         assert other(x).equal(reg(x)) and other.strength.equal(reg.strength)
+        torch.testing.assert_close(other.penalty(), reg.penalty())
+
+
+@pytest.mark.parametrize("unlabeled", [False, True])
+def test_copies_keep_the_data_of_any_likelihood(unlabeled):
+    x, y = sample(BernoulliHybrid)
+    regularizer = Generative(own_log_prob, x if unlabeled else None)
+    reg, fresh = wrap(BernoulliHybrid, regularizer, strength=5), wrap(BernoulliHybrid, regularizer)
+    reg.fit((x, y), method="fixed")
+    expected = -5 / len(y) * reg.model.log_prob(x, None if unlabeled else y).mean()
+    fresh.load_state_dict(reg.state_dict())
+    torch.testing.assert_close(fresh.penalty(), expected * unlabeled)
+    for other in (pickle.loads(pickle.dumps(reg)), copy.deepcopy(copy.deepcopy(reg)), reg.float()):
+        assert other.penalty().item() == pytest.approx(expected.item(), rel=1e-5)
         other.penalty().backward()
-        assert other.penalty().isfinite() and other.model.weight.grad.isfinite().all()
+        assert other.model.weight.grad.any()
+
+
+def test_naive_bayes_without_a_finite_weight_asks_for_l2():
+    x, y = sample(BernoulliHybrid)
+    x[y == 1, 2] = 0
+    with pytest.raises(FitError, match=r"Feature 2 never varies in class 1.*L2"):
+        wrap(BernoulliHybrid).fit((x, y))
+    assert wrap(BernoulliHybrid, {"generative": Generative(), "l2": L2()}).fit((x, y)).risk < np.log(3)
 
 
 def test_no_dense_matrix_at_100_000_parameters():

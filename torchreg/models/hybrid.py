@@ -2,12 +2,11 @@
 
 import math
 
-import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..errors import InputError
-from ..regularizers.exponential import ExponentialFamily, Parameters
+from ..errors import FitError, InputError
+from ..regularizers.exponential import ExponentialFamily, Parameters, ScaleDerivatives, Statistics
 
 
 class BernoulliHybrid(ExponentialFamily):
@@ -33,24 +32,26 @@ class BernoulliHybrid(ExponentialFamily):
                 "Binarise them, or use GaussianHybrid."
             )
 
+    def check_bounded(self, statistics: Statistics) -> None:
+        ones, shares = statistics.by_class[:, :-1], statistics.by_class[:, -1:]
+        constant = (shares > 0) & ((ones <= 0) | (ones >= shares * (1 - 1e-12)))
+        if constant.any():
+            label, feature = constant.nonzero()[0].tolist()
+            raise FitError(
+                f"Feature {feature} never varies in class {label}, so naive Bayes has no finite weight for it. "
+                'Add a second regularizer: {"generative": Generative(), "l2": L2()}.'
+            )
+
 
 class GaussianHybrid(ExponentialFamily):
     """Logistic regression and Gaussian naive Bayes in one set of weights.
 
     `model(x)` gives class scores for `nn.CrossEntropyLoss`. In class y, feature j is normal with the variance
     `exp(-log_precision[j])`, which all classes share, and the mean `weight[y, j]` times that variance.
+    Beside `Generative()`, write `L2("weight")`: plain `L2()` would also pull the variances towards 1.
     """
 
-    def __init__(
-        self,
-        in_features: int,
-        classes: int,
-        bias: bool = True,
-        device: torch.device | str | None = None,
-        dtype: torch.dtype | None = None,
-    ) -> None:
-        super().__init__(in_features, classes, bias, device, dtype)
-        self.log_precision = nn.Parameter(self.weight.new_zeros(in_features))
+    scale = "log_precision"
 
     def log_masses(self, parameters: Parameters) -> Tensor:
         log_precision = parameters["log_precision"]
@@ -61,8 +62,10 @@ class GaussianHybrid(ExponentialFamily):
         variance = (-parameters["log_precision"]).exp().expand_as(parameters["weight"])
         return parameters["weight"] * variance, variance
 
-    def log_base(self, parameters: Parameters, squares: Tensor) -> Tensor:
-        return -(squares @ parameters["log_precision"].exp()) / 2
+    def scale_derivatives(self, parameters: Parameters) -> ScaleDerivatives:
+        mean = self.moments(parameters)[0]
+        bend = parameters["weight"] * mean / 2
+        return ScaleDerivatives(-bend - 0.5, -mean, bend)
 
     def check(self, x: Tensor) -> None:
         if x.is_sparse:

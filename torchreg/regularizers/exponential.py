@@ -1,30 +1,57 @@
 """Joint models whose class scores are linear, for which the likelihood needs only sufficient statistics.
 
-    log p(x, y) = weight[y] . x + bias[y] + log_base(x^2) - log Z        Z = sum_y exp(bias[y] + log_masses[y])
-
-The Hessian of log Z is the covariance of the features under the model, whatever the data.
+log p(x, y) = weight[y] . x + bias[y] + log_base(x^2) - log Z        Z = sum_y exp(bias[y] + log_masses[y])
 """
 
 from collections.abc import Mapping
-from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ..errors import InputError
 from ..layout import Layout
-from ..problem.designs import SharedDesign
-from ..problem.families import Softmax
-from ..problem.features import Dense, Sparse, WithIntercept
-from .hessian import Coupling, PenaltyHessian
-from .likelihood import Likelihood, LikelihoodTerm
-from .terms import Differentiated, Term
 
 Parameters = Mapping[str, Tensor]
 
 
+class Statistics(NamedTuple):
+    """Means over a set of examples. All are zero for none."""
+
+    by_class: Tensor  # (classes, features + 1): of x in the example's own class and 0 elsewhere, with a 1 appended
+    squares: Tensor  # (features,)
+
+
+class ScaleDerivatives(NamedTuple):
+    """Of `log_masses`, as (classes, features), in a parameter that gives each feature a log scale."""
+
+    slope: Tensor
+    mixed: Tensor  # also in the weight
+    bend: Tensor
+
+
 class ExponentialFamily(nn.Linear):
-    """`model(x)` gives the class scores. Within a class the features are independent."""
+    """`model(x)` gives the class scores. Within a class the features are independent.
+
+    The buffers hold the training data's statistics, so that a loaded `state_dict` has the same penalty.
+    """
+
+    scale: str | None = None  # the name of the parameter of log scales, if there is one
+    class_statistics: Tensor
+    mean_squares: Tensor
+
+    def __init__(
+        self,
+        in_features: int,
+        classes: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(in_features, classes, bias, device, dtype)
+        self.register_buffer("class_statistics", self.weight.new_zeros(classes, in_features + 1))
+        self.register_buffer("mean_squares", self.weight.new_zeros(in_features))
+        if self.scale is not None:
+            self.register_parameter(self.scale, nn.Parameter(self.weight.new_zeros(in_features)))
 
     def log_masses(self, parameters: Parameters) -> Tensor:
         """(classes,): the log of exp(weight[y] . x + log_base) summed or integrated over x."""
@@ -34,12 +61,18 @@ class ExponentialFamily(nn.Linear):
         """The mean and variance of each feature in each class."""
         raise NotImplementedError
 
-    def log_base(self, parameters: Parameters, squares: Tensor) -> Tensor | float:
-        """The part that all classes share. It is linear in the squared features, so it commutes with their mean."""
-        return 0.0
+    def scale_derivatives(self, parameters: Parameters) -> ScaleDerivatives:
+        raise NotImplementedError
 
     def check(self, x: Tensor) -> None:
-        """Refuse features for which the likelihood is undefined or has no maximum."""
+        """Refuse features for which the likelihood is undefined."""
+
+    def check_bounded(self, statistics: Statistics) -> None:
+        """Refuse data on which the likelihood has no maximum, when no other regularizer gives it one."""
+
+    def log_base(self, parameters: Parameters, squares: Tensor) -> Tensor:
+        """-exp(scale) x^2 / 2 for each feature, which is also its own first and second derivative in the scale."""
+        return torch.zeros_like(squares) if self.scale is None else -squares * parameters[self.scale].exp() / 2
 
     def class_scores(self, parameters: Parameters) -> Tensor:
         """log p(y) + log Z."""
@@ -49,7 +82,16 @@ class ExponentialFamily(nn.Linear):
         """log p(x, y) for each row, or log p(x) without targets."""
         parameters, scores = dict(self.named_parameters()), self(inputs)
         chosen = scores.logsumexp(1) if targets is None else (scores * self.memberships(targets)).sum(1)
-        return chosen + self.log_base(parameters, inputs * inputs) - self.class_scores(parameters).logsumexp(0)
+        if self.scale is not None:
+            chosen = chosen + self.log_base(parameters, inputs.square()).sum(1)
+        return chosen - self.class_scores(parameters).logsumexp(0)
+
+    def mean_log_prob(self, parameters: Parameters, statistics: Statistics) -> Tensor:
+        """The mean of `log_prob` over labelled examples, at a cost that does not depend on their number."""
+        by_class, squares = statistics
+        normalised = parameters.get("bias", 0.0) - self.class_scores(parameters).logsumexp(0)
+        total = (by_class[:, :-1] * parameters["weight"]).sum() + (by_class[:, -1] * normalised).sum()
+        return total if self.scale is None else total + self.log_base(parameters, squares).sum()
 
     def memberships(self, targets: Tensor) -> Tensor:
         """(n, classes), from class indices or class probabilities."""
@@ -57,150 +99,16 @@ class ExponentialFamily(nn.Linear):
             return targets
         return targets.reshape(len(targets), -1)[:, :1] == torch.arange(self.out_features, device=targets.device)
 
-    @staticmethod
-    def has_closed_forms(layout: Layout) -> bool:
-        """Whether the model is such a family, unaltered and with every parameter trained."""
-        model, kind = layout.model, type(layout.model)
-        return (
-            isinstance(model, ExponentialFamily)
-            and kind.forward is nn.Linear.forward
-            and getattr(kind, "log_prob", None) is ExponentialFamily.log_prob
-            and layout.trained.keys() == dict(model.named_parameters()).keys() >= {"weight"}
-        )
-
-
-class FamilyLikelihood(Likelihood):
     @property
-    def model(self) -> ExponentialFamily:
-        assert isinstance(self.layout.model, ExponentialFamily)
-        return self.layout.model
-
-    @cached_property
-    def x(self) -> Tensor:
-        assert isinstance(self.inputs, Tensor)
-        return self.inputs.double()
-
-    @cached_property
-    def memberships(self) -> Tensor:
-        return self.model.memberships(self.targets).double()
-
-    @cached_property
-    def index(self) -> Tensor:
-        """Positions in the flat vector of each class's weights, with its bias last."""
-        positions = self.layout.positions()
-        return torch.cat([positions["weight"], *([positions["bias"][:, None]] if "bias" in positions else [])], 1)
-
-    @property
-    def only_head(self) -> bool:
-        return self.index.numel() == self.layout.size
-
-    @cached_property
-    def design(self) -> SharedDesign:
-        features = Sparse(self.x) if self.x.is_sparse else Dense.of(self.x)
-        return SharedDesign(
-            features if self.model.bias is None else WithIntercept(features), self.index, self.layout.size
-        )
-
-    def check(self) -> None:
-        if not isinstance(self.inputs, Tensor) or self.inputs.ndim != 2:
-            raise InputError(f"{type(self.model).__name__} takes one input, of shape (n, features).")
-        self.model.check(self.x)
-        if self.targets is not None and ((self.memberships.sum(1) - 1).abs() > 1e-4).any():
-            raise InputError(
-                f"The targets must be class indices from 0 to {self.model.out_features - 1}, or class probabilities. "
-                "Give inputs without a label to Generative(unlabeled=)."
-            )
-
-    def term(self, strength: Tensor, weights: Tensor) -> Term:
-        return FamilyTerm(self, strength, weights)
-
-    def gradients(self, theta: Tensor) -> Tensor:
-        if not self.only_head:
-            return super().gradients(theta)
-        weights = (self.memberships[:, :, None] * self.x.to_dense()[:, None]).flatten(1)
-        return weights if self.model.bias is None else torch.cat([weights, self.memberships], 1)
-
-    def statistics(self, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean squared features, and the mean gradient of the labelled class's score."""
-        if weights is self.weights:
-            return self._own_statistics
-        return self._statistics(weights)
-
-    @cached_property
-    def _own_statistics(self) -> tuple[Tensor, Tensor]:
-        return self._statistics(self.weights)
-
-    def _statistics(self, weights: Tensor) -> tuple[Tensor, Tensor]:
-        squares = weights[:0] if self.only_head else ((self.x * self.x).t() @ weights[:, None])[:, 0]
-        if self.targets is None:
-            return squares, weights[:0]
-        shares = self.memberships * weights[:, None]
-        return squares, torch.cat([(self.x.t() @ shares).T, shares.sum(0)[:, None]], 1)[:, : self.index.shape[1]]
+    def statistics(self) -> Statistics:
+        return Statistics(self.class_statistics, self.mean_squares)
 
 
-class FamilyTerm(LikelihoodTerm):
-    """With labels, an evaluation costs O(p) however many examples there are."""
-
-    likelihood: FamilyLikelihood
-
-    @cached_property
-    def statistics(self) -> tuple[Tensor, Tensor]:
-        return self.likelihood.statistics(self.weights)
-
-    def mean_log_prob(self, theta: Tensor) -> Tensor:
-        if self.likelihood.targets is None:
-            return self._shared(theta) + self.weights @ self._scores(theta).logsumexp(1)
-        return self._shared(theta) + (self.statistics[1] * theta[self.likelihood.index]).sum()
-
-    def hessian(self, theta: Tensor) -> PenaltyHessian:
-        likelihood = self.likelihood
-        if likelihood.only_head:
-            hessian = self._covariance(theta)
-        else:
-            hessian = Differentiated(lambda at: -self.strength * self._shared(at)).hessian(theta)
-        if likelihood.targets is not None:
-            return hessian
-        # The variation that is left once x is known does not count.
-        posterior = Softmax().hessian(self._scores(theta), self.weights)
-        gram = likelihood.design.gram(-self.strength * self.weights[:, None, None] * posterior)
-        return hessian + PenaltyHessian(torch.zeros_like(theta), (_over_everything(gram),))
-
-    def diagonal(self, theta: Tensor) -> Tensor:
-        prior, _, variance = self._moments(theta)
-        # Outside the head stand log scales, whose information is 1/2.
-        diagonal = torch.full_like(theta, 0.5)
-        diagonal[self.likelihood.index] = prior * variance
-        return self.strength * diagonal
-
-    def stiff_directions(self, theta: Tensor) -> Tensor:
-        """The variation between the classes. It sums over all features, so it dwarfs that within them."""
-        prior, mean, _ = self._moments(theta)
-        root = (self.strength * prior).sqrt()
-        between = root[:, 0].diag() - prior * root.T  # its square is the class indicators' covariance
-        return theta.new_zeros(len(theta), len(prior)).index_put_(
-            (self.likelihood.index,), mean[:, :, None] * between[:, None]
-        )
-
-    def _scores(self, theta: Tensor) -> Tensor:
-        parameters = self.likelihood.layout.unflatten(theta)
-        return self.likelihood.x @ parameters["weight"].T + parameters.get("bias", 0.0)
-
-    def _shared(self, theta: Tensor) -> Tensor:
-        model, parameters = self.likelihood.model, self.likelihood.layout.unflatten(theta)
-        return model.log_base(parameters, self.statistics[0]) - model.class_scores(parameters).logsumexp(0)
-
-    def _moments(self, theta: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """p(y) as a column, and the moments within each class with the bias's constant feature last."""
-        model, parameters = self.likelihood.model, self.likelihood.layout.unflatten(theta)
-        mean, variance = model.moments(parameters)
-        if model.bias is not None:
-            mean, variance = nn.functional.pad(mean, (0, 1), value=1.0), nn.functional.pad(variance, (0, 1))
-        return model.class_scores(parameters).softmax(0)[:, None], mean, variance
-
-    def _covariance(self, theta: Tensor) -> PenaltyHessian:
-        stiff = self.stiff_directions(theta)
-        return PenaltyHessian(self.diagonal(theta), (_over_everything(stiff @ stiff.T),))
-
-
-def _over_everything(matrix: Tensor) -> Coupling:
-    return Coupling(torch.arange(len(matrix), device=matrix.device)[None], matrix)
+def closed_form_model(layout: Layout) -> ExponentialFamily | None:
+    """The model, if it is such a family, unaltered and with every parameter trained."""
+    model = layout.model
+    if not isinstance(model, ExponentialFamily):
+        return None
+    unaltered = type(model).forward is nn.Linear.forward and type(model).log_prob is ExponentialFamily.log_prob
+    trained = layout.trained.keys() == dict(model.named_parameters()).keys()
+    return model if unaltered and trained and "weight" in layout.trained.keys() <= {"weight", "bias", model.scale} else None

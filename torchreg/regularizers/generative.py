@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..data.batches import Batches
-from ..data.tensors import is_array
+from ..data.batches import Batch, Batches
+from ..data.tensors import is_array, map_arrays
 from ..errors import InputError
+from ..guard import full_precision, modes_kept
 from ..layout import Layout
 from .base import Penalty, Regularizer
-from .exponential import ExponentialFamily, FamilyLikelihood
+from .exponential import closed_form_model
+from .family_likelihood import FamilyLikelihood
 from .hessian import PenaltyHessian
 from .likelihood import Likelihood, LogProb
 from .terms import Quadratic, Term
@@ -45,44 +47,64 @@ class Generative(Regularizer):
 
 
 class GenerativePenalty(Penalty):
-    """Zero until it has seen the data, which is no part of a `state_dict`."""
+    """A shipped hybrid keeps its training data's statistics in buffers. Any other likelihood needs the data itself."""
 
     name = "generative"
 
     def __init__(self, spec: Generative, layout: Layout) -> None:
         super().__init__(layout, tuple(layout.trained))
         self.spec = spec
-        self.likelihood: Likelihood | None = None
+        self.family = closed_form_model(layout) if spec.log_prob is None else None
+        self.summarised = self.family if spec.unlabeled is None else None
+        self._likelihood: Likelihood | None = None
 
     def prepare(self, batches: Batches) -> None:
-        spec, layout = self.spec, self.layout
-        if spec.unlabeled is None:
+        if self.spec.unlabeled is None:
             # The loss must see the same rows in the same order, which a shuffling loader would not give twice.
-            data = batches.whole = batches.joined()
-        else:
-            source = (spec.unlabeled,) if is_array(spec.unlabeled) else spec.unlabeled
-            try:
-                data = Batches(source, layout, _without_targets, spec.unlabeled_weight).joined()
-            except InputError as error:
-                raise InputError(f"In unlabeled=: {error}") from error
-        closed_form = spec.log_prob is None and ExponentialFamily.has_closed_forms(layout)
-        likelihood = (FamilyLikelihood if closed_form else Likelihood)(
-            layout, spec.log_prob, data, spec.unlabeled is None
-        )
+            batches.whole = batches.joined()
+        likelihood = self._bound(batches.whole)
         likelihood.check()
-        self.likelihood = likelihood
+        if self.summarised is not None and isinstance(likelihood, FamilyLikelihood):
+            if self.alone:
+                self.summarised.check_bounded(likelihood.statistics)
+            for buffer, values in zip(self.summarised.statistics, likelihood.statistics, strict=True):
+                buffer.copy_(values)
+        elif self.spec.unlabeled is None:
+            self.seen = batches.whole
+        self._likelihood = likelihood
 
     def natural_strength(self, n: int) -> Tensor:
         """Somewhat less than the loss weighs. Far below it the score is flat, and a search would stay there."""
         return n / 3 * self.unit()
 
     def value(self, parameters: Mapping[str, Tensor], strength: Tensor) -> Tensor:
+        if self.summarised is not None:
+            return -strength * self.summarised.mean_log_prob(parameters, self.summarised.statistics)
         return self.term(strength).value(self.layout.flatten(parameters)).to(strength.dtype)
 
     def term(self, strength: Tensor) -> Term:
-        if self.likelihood is None:
+        if self._likelihood is None and (self.seen is not None or self.spec.unlabeled is not None):
+            with full_precision(self.layout.device), modes_kept(self.layout.model):  # in a copied or moved wrapper
+                self.layout.model.eval()
+                self._likelihood = self._bound(map_arrays(lambda tensor: tensor.to(self.layout.device), self.seen))
+        if self._likelihood is None:
             return Quadratic(PenaltyHessian(strength.new_zeros(self.layout.size, dtype=torch.float64)))
-        return self.likelihood.term(strength, self.likelihood.weights)
+        return self._likelihood.term(strength, self._likelihood.weights)
+
+    def _bound(self, training: Batch | None) -> Likelihood:
+        spec, labelled = self.spec, self.spec.unlabeled is None
+        data = training if labelled else self._unlabeled()
+        assert data is not None
+        if self.family is not None:
+            return FamilyLikelihood(self.family, self.layout, data, labelled)
+        return Likelihood(self.layout, spec.log_prob, data, labelled)
+
+    def _unlabeled(self) -> Batch:
+        source = (self.spec.unlabeled,) if is_array(self.spec.unlabeled) else self.spec.unlabeled
+        try:
+            return Batches(source, self.layout, _without_targets, self.spec.unlabeled_weight).joined()
+        except InputError as error:
+            raise InputError(f"In unlabeled=: {error}") from error
 
 
 def _without_targets(batch: Any) -> tuple[Any, None]:

@@ -1,5 +1,6 @@
 """A known distribution of examples, and Theorem 1 under it."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,13 +11,12 @@ from torch import Tensor
 from ..data.batches import Batches
 from ..data.tensors import as_tensor
 from ..errors import InputError
-from ..fitting import Job, build_problem
-from ..guard import full_precision, modes_kept
+from ..fitting import Job, build_problem, prepare
+from ..guard import full_precision
 from ..memory import default_limit
 from ..paper.coordinates import Coordinates
 from ..paper.expansion import Expansion, expansion_of
 from ..regularized import Regularized
-from ..regularizers.penalties import Penalties
 from ..report import Reporter
 
 
@@ -49,11 +49,11 @@ def expanded(reg: Regularized, population: Population, memory_limit: int | None)
     """The expansion at the risk's minimiser. `reg` keeps its weights and whatever data it has seen."""
     if not isinstance(reg, Regularized) or not isinstance(population, Population):
         raise InputError("Pass torchreg.Regularized(model, loss, regularizer) and theory.Population(outcomes).")
-    layout = reg.penalties.layout
-    with full_precision(layout.device), modes_kept(reg):
-        reg.eval()
-        penalties, limit = Penalties(reg.penalties.regularizer, layout), memory_limit or default_limit(layout.device)
-        batches = Batches(population.outcomes, layout, reg.unpack)
+    with full_precision(reg.penalties.layout.device):
+        reg = copy.deepcopy(reg).eval()  # a regularizer or loss may remember the data that it sees
+        penalties, layout = reg.penalties, reg.penalties.layout
+        batches, limit = Batches(population.outcomes, layout, reg.unpack), memory_limit or default_limit(layout.device)
+        prepare(reg.__dict__["loss"], batches)
         for penalty in penalties:
             penalty.prepare(batches)
         problem = build_problem(Job(reg.__dict__["loss"], penalties, batches, "plugin", None, Reporter(), limit))
