@@ -28,9 +28,14 @@ def hybrid(train: Data, device: torch.device, strength: Any = None, **more: Any)
     return torchreg.Regularized(model, nn.CrossEntropyLoss(), regularizers, strength)
 
 
+def folds_for(train: Data) -> int:
+    """Five, unless a class is too rare to appear in each."""
+    return int(np.clip(np.bincount(train.y).min(), 2, 5))
+
+
 def tuned_naive_bayes(train: Data) -> GridSearchCV:
     grid = {"alpha": np.logspace(-2, 1.5, 15)}
-    return GridSearchCV(BernoulliNB(), grid, scoring="neg_log_loss").fit(train.x, train.y)
+    return GridSearchCV(BernoulliNB(), grid, scoring="neg_log_loss", cv=folds_for(train)).fit(train.x, train.y)
 
 
 def documents(n: int, words: int, classes: int, seed: int) -> tuple[Data, Data]:

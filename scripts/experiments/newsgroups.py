@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 import torch
 from benchmarks.datasets import Data, load
-from benchmarks.glm import estimator_loss, finely_tuned, loss_on, module_loss
-from benchmarks.hybrid import hybrid, tuned_naive_bayes
+from benchmarks.glm import estimator_loss, logistic_cv, loss_on, module_loss
+from benchmarks.hybrid import folds_for, hybrid, tuned_naive_bayes
 
 import torchreg
 
@@ -32,10 +32,11 @@ def newsgroups(
         for seed in range(count):
             shuffled = everything.rows(np.random.default_rng(seed).permutation(len(everything.y)))
             train, test = shuffled.rows(slice(n)), shuffled.rows(slice(-test_rows, None))
+            logistic = logistic_cv("lbfgs", np.logspace(-2, 3, 21), cv=folds_for(train), max_iter=1000)
             record = {
                 "n": n,
                 "naive Bayes": loss_on(test, tuned_naive_bayes(train).predict_log_proba(test.x)),
-                "logistic regression": estimator_loss(finely_tuned(train), test),
+                "logistic regression": estimator_loss(logistic.fit(train.x, train.y), test),
                 "hybrid": _hybrid_loss(train, test),
             }
             if n <= unlabeled_up_to:

@@ -111,4 +111,8 @@ def closed_form_model(layout: Layout) -> ExponentialFamily | None:
         return None
     unaltered = type(model).forward is nn.Linear.forward and type(model).log_prob is ExponentialFamily.log_prob
     trained = layout.trained.keys() == dict(model.named_parameters()).keys()
-    return model if unaltered and trained and "weight" in layout.trained.keys() <= {"weight", "bias", model.scale} else None
+    return (
+        model
+        if unaltered and trained and "weight" in layout.trained.keys() <= {"weight", "bias", model.scale}
+        else None
+    )

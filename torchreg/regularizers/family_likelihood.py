@@ -112,7 +112,9 @@ class FamilyTerm(LikelihoodTerm):
 
     def diagonal(self, theta: Tensor) -> Tensor:
         prior, _, variance, scale = self._moments(theta)
-        return self.strength * self._flat(prior * variance, scale and (prior * scale.bend).sum(0) - self._log_base(theta))
+        return self.strength * self._flat(
+            prior * variance, scale and (prior * scale.bend).sum(0) - self._log_base(theta)
+        )
 
     def stiff_directions(self, theta: Tensor) -> Tensor:
         """The variation between the classes. It sums over all features, so it dwarfs that within them."""
