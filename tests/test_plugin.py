@@ -224,6 +224,14 @@ def test_many_strengths_with_a_singular_hessian():
     torch.testing.assert_close(result.plugin_strength, expected, rtol=1e-6, atol=0)
 
 
+@pytest.mark.parametrize("method", ["plugin", "oracle_plugin"])
+def test_a_feature_that_is_always_zero_changes_nothing(method):
+    x, y = make("logistic", 200)
+    expected = wrap("logistic", 5, L2(per="feature")).fit((x, y), method=method).plugin_strength
+    found = wrap("logistic", 6, L2(per="feature")).fit((torch.cat([x, 0 * x[:, :1]], 1), y), method=method)
+    assert found.plugin_strength.tolist() == pytest.approx([*expected.tolist(), 0], rel=1e-6)
+
+
 def test_negative_value_is_reported_and_the_refit_uses_zero():
     """Logistic weights come out too large, and a centre beyond them would pull them further."""
     x, y = make("logistic", d=1, signal=3)

@@ -21,7 +21,7 @@ from .coordinates import Coordinates
 from .minimum import Minimum, find_minimum
 from .sampling import Sampling, sampling_of
 
-NO_SLOPE = 1e-20  # C2 below this share of its sampling noise is rounding error
+NO_SLOPE = 1e-20  # C2 below this share of its sampling noise, or its square of the largest, is rounding error
 OVERWHELMING = 1e12  # the regularizer's curvature over the data's, at the strength that stands for infinity
 MOST_ROUNDS, AGREED = 40, 1e-6
 LEAST_SHARE = 1e-6  # that each regularizer keeps in fixing the flat directions
@@ -95,7 +95,8 @@ def expand(minimum: Minimum, coordinates: Coordinates, reference: Tensor) -> Exp
     variance, stiffness, cross = torch.stack(traces).unbind(1)
     gradient = torch.stack(gradients)
     slopes = gradient @ sampling.directions
-    sloped = slopes.square().sum(1) > NO_SLOPE * (variance * stiffness).abs()
+    squares = slopes.square().sum(1)
+    sloped = (squares > NO_SLOPE * (variance * stiffness).abs()) & (squares > NO_SLOPE**2 * squares.max())
     slopes, alignment = slopes * sloped[:, None], 2 * gradient @ sampling.bias * sloped
     return Expansion(minimum, coordinates, reference, sampling, slopes, variance, alignment, cross, stiffness)
 

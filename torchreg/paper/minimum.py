@@ -24,8 +24,9 @@ CHORD_STEPS = 4
 
 USE_AUTO = 'The paper\'s methods expand around that fit. Use the default, method="auto", which needs none.'
 _UNBOUNDED = (
-    "No unregularized fit exists: the loss keeps falling as some weights grow without bound. The data are separable, "
-    f"or quasi-separable (a feature or category occurs with one class, or with zero counts, only). {USE_AUTO}"
+    "No unregularized fit exists: the loss keeps falling as some weights grow without bound. The data are separable "
+    "or quasi-separable (a feature or category occurs with one class, or with zero counts, only), or a unit of a "
+    f"non-linear model degenerates. {USE_AUTO}"
 )
 _SADDLE = f"The unregularized fit stopped at a saddle point of the loss, not at a minimum. {USE_AUTO}"
 _CURVED = (
