@@ -93,7 +93,9 @@ def test_normal_means_by_simulation(case, size):
         "oracle_plugin": rule(lambda square: (d - 2) / square),
         "james_stein": rule(lambda square: (d - 2) / (square - (d - 2) / n)),
     }
-    found = theory.simulate(*normal_means(case["theta"], np.r_[noise, -noise]), n, estimators, draws=600 if d < 10 else 250)
+    found = theory.simulate(
+        *normal_means(case["theta"], np.r_[noise, -noise]), n, estimators, draws=600 if d < 10 else 250
+    )
     for name in estimators:
         error = n**2 * found.standard_error[name]
         assert n**2 * found.relative_risk[name] == pytest.approx(exact[name], abs=3.5 * error)
