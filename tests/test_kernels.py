@@ -209,6 +209,8 @@ def test_a_failed_fit_leaves_the_expansion_as_it_was():
         ({"kernel": "gausian"}, "Did you mean 'gaussian'"),
         ({"kernel": "linear", "width": 1.0}, "Leave width= out"),
         ({"width": 0}, "width must be positive"),
+        ({"width": "auto"}, "None to learn it"),
+        ({"feature_map": np.asarray}, "one tensor"),
         ({"centres": 0}, "centres must be a whole number"),
         ({"kernel": torch.cdist}, "positive semi-definite"),
         ({"kernel": lambda a, b: torch.tanh(a @ b.T + 5)}, "positive semi-definite"),

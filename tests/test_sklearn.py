@@ -6,10 +6,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
+import torch
 from helpers import brute_force_risk, make
 from sklearn import config_context
 from sklearn.kernel_ridge import KernelRidge
-from sklearn.linear_model import LogisticRegression, PoissonRegressor, Ridge
+from sklearn.linear_model import LogisticRegression, PoissonRegressor, Ridge, RidgeClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_dataframe_column_names_consistency, check_estimator
@@ -78,6 +79,14 @@ def test_two_class_cross_entropy_is_the_logistic_loss():
     x, y = arrays("logistic")
     softmax = RegularizedClassifier(nn.CrossEntropyLoss(), strength=2.0).fit(x, y)
     np.testing.assert_allclose(softmax.predict_proba(x), RegularizedClassifier(strength=1.0).fit(x, y).predict_proba(x))
+
+
+def test_a_square_loss_classifier_is_the_ridge_classifier_even_in_inference_mode():
+    x, y = arrays("logistic")
+    with torch.inference_mode():
+        ours = RegularizedClassifier(torchreg.losses.HalfSquare()).fit(x, y)
+    expected = RidgeClassifier(ours.strength_).fit(x, y).decision_function(x)
+    np.testing.assert_allclose(ours.decision_function(x), expected)
 
 
 def test_hinge_sets_each_class_against_the_rest():

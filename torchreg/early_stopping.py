@@ -88,7 +88,7 @@ def stop_early(
         whole = batches.joined()
         problem = bound_problem(GeneralMap(layout, whole, link), loss, batches, whole, layout.read())
         runs = _Runs(problem, folds, memory_limit or default_limit(layout.device))
-        theta, stopping = runs.descend(learning_rate or _safe_rate(problem), max_steps)
+        theta, stopping = runs.descend(learning_rate or _safe_rate(problem), int(max_steps))
         layout.write(theta)
     return stopping
 
@@ -100,7 +100,7 @@ class _Runs:
         self.problem, start = problem, problem.at(problem.start)
         if not start.values.isfinite().all():
             raise FitError("The loss is not finite at the starting weights. Rescale the inputs or the weights.")
-        self.fold_of = assign_folds(start, folds)
+        self.fold_of = assign_folds(start, int(folds))
         self.count = int(self.fold_of.max()) + 2
         if self.count < 3:
             raise InputError("Early stopping takes at least two examples, or two groups if groups= is given.")

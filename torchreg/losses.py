@@ -5,6 +5,7 @@ at the corner, and a few widths away the two agree. The score needs the curvatur
 """
 
 import math
+from numbers import Real
 from typing import Any
 
 import torch
@@ -203,6 +204,6 @@ def _shaped_like(output: Tensor, target: Tensor) -> Tensor:
 
 
 def _checked(name: str, value: float) -> float:
-    if not 0 < value < math.inf:
-        raise InputError(f"{name} must be positive and finite; got {value}.")
+    if not (isinstance(value, Real) and 0 < value < math.inf):
+        raise InputError(f"{name} must be positive and finite; got {value!r}.")
     return float(value)

@@ -47,7 +47,7 @@ class _Estimator(BaseEstimator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """Learn the strength and fit. Rows with the same id in `groups` are left out together."""
-        with _unchanged_on_error(self):
+        with _unchanged_on_error(self), torch.inference_mode(False):
             # The core looks for NaN itself, and names the row.
             several = isinstance(self, MultiOutputMixin)
             X, y = validate_data(
@@ -212,7 +212,7 @@ class RegularizedClassifier(ClassifierMixin, _Estimator):
 
     Args:
         loss: "logistic", "hinge", "exponential", or any loss that `Regularized` takes. With more than two classes
-            "logistic" is the softmax. All losses but cross-entropy get labels 0 and 1, each class against the rest.
+            "logistic" is the softmax, and other losses set each class against the rest, with labels 1 and -1.
         strength: Fixes the strength. For "logistic" it is 1 / C of `LogisticRegression`.
         class_weight: "balanced" or a dict by label. It multiplies `sample_weight`.
     """
@@ -282,7 +282,8 @@ class RegularizedClassifier(ClassifierMixin, _Estimator):
         if isinstance(loss, nn.CrossEntropyLoss):
             return loss, count, labels, weights
         targets = labels[:, None] == (np.arange(count) if count > 2 else 1)
-        return loss, targets.shape[1], targets, weights
+        # With labels -1 and 1, the sign of the output decides under any loss, the square loss too.
+        return loss, targets.shape[1], targets if isinstance(loss, nn.BCEWithLogitsLoss) else 2 * targets - 1, weights
 
 
 def _numpy(tensor: Tensor) -> np.ndarray:

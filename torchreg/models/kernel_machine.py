@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from numbers import Integral
+from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -142,6 +142,8 @@ class KernelMachine(Adaptive):
 
     def _points(self, x: Tensor) -> Tensor:
         points = x if self.feature_map is None else self.feature_map(x)
+        if not isinstance(points, Tensor):
+            raise InputError(f"The kernel reads one tensor, not a {type(points).__name__}. Give one by feature_map=.")
         if not points.is_sparse:
             return points.flatten(1) if points.ndim > 1 else points[:, None]
         if self.kernel != "linear":
@@ -186,8 +188,8 @@ def _check_settings(kernel: Any, width: float | None, **counts: int) -> None:
         raise InputError(f"Unknown kernel {kernel!r}. {suggestion(str(kernel), KERNELS)}")
     if width is not None and kernel not in ("gaussian", "polynomial"):
         raise InputError("Only the Gaussian and polynomial kernels have a width. Leave width= out.")
-    if width is not None and not 0 < width < math.inf:
-        raise InputError(f"width must be positive and finite, or None to learn it; got {width}.")
+    if width is not None and not (isinstance(width, Real) and 0 < width < math.inf):
+        raise InputError(f"width must be positive and finite, or None to learn it; got {width!r}.")
     for name, count in counts.items():
         if not isinstance(count, Integral) or count < 1:
             raise InputError(f"{name} must be a whole number of 1 or more; got {count!r}.")
