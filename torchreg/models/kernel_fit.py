@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 ScaledKernel = Callable[[Tensor, Tensor, float], Tensor]  # its last argument is the width
 
 MOST_CENTRES = 2000  # by default
-LADDER = (200, 600)  # the smaller numbers of centres on which the width is searched
+LADDER = (200, 500)  # the smaller numbers of centres on which the width is searched
 SEARCHED_SHARE = 0.75  # a rung so near the top is not worth a fit of its own, and the top takes its place
 WIDTH_CHARGE = 0.5  # of a rung's gain, for each unit of log width
 WORTH_MORE_CENTRES = 0.3  # the fall in the score, in standard errors, that the last rung must have brought

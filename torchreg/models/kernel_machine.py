@@ -41,7 +41,7 @@ class KernelMachine(Adaptive):
         degree: Of the polynomial kernel.
         feature_map: A fixed function or module, applied to the inputs before the kernel.
         centres: How many training rows serve as centres. By default up to 2,000; a search for the width stops
-            at 600 if the score has all but ceased to fall.
+            at 500 if the score has all but ceased to fall.
         bias: Whether to add an unpenalised constant.
     """
 
