@@ -1,6 +1,8 @@
 """Send a fit down the path that suits its model, by the method asked for."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 
 from torch import nn
 
@@ -10,16 +12,18 @@ from .data.batches import Batches
 from .errors import InputError, MemoryLimitError
 from .layer_checks import check_layers, is_smooth
 from .networks.methods import Trainer, fit_network
+from .networks.sample import batch_shape
 from .paper.methods import PAPER_METHODS
 from .problem.build import general_problem, head_problem, is_affine
 from .problem.example_loss import LossFunction
 from .problem.general import GeneralMap, TransformError
-from .problem.head import find_head
-from .problem.links import canonical
+from .problem.head import Head, find_head
+from .problem.links import Link, canonical
 from .problem.problem import Problem
 from .regularizers.patterns import suggestion
 from .regularizers.penalties import Penalties, Strengths
 from .report import Reporter
+from .sharded import pooled, sharded_problem
 from .tuning.methods import Outcome, auto, fixed
 
 METHODS = ("auto", "fixed", *PAPER_METHODS)
@@ -55,7 +59,7 @@ def prepare(loss: LossFunction, batches: Batches) -> None:
     """Check the model's layers, and let a loss that depends on the data see it."""
     model = batches.layout.model
     if isinstance(loss, AdaptiveLoss):
-        loss.adapt(batches)
+        loss.adapt(pooled(batches, inputs=False))
     if type(model) is not nn.Linear and not isinstance(model, Adaptive):
         check_layers(model, batches.sample)
 
@@ -71,17 +75,35 @@ def check_adaptive(model: nn.Module, own_loop: bool) -> None:
 
 
 def run(job: Job) -> Outcome:
-    model = job.batches.layout.model
+    model, device = job.batches.layout.model, job.batches.layout.device
+    ranks.copy_from_first([*model.parameters(), *model.buffers()])
+    job = replace(job, limit=min(ranks.gathered(job.limit, device)))
     prepare(job.loss, job.batches)
-    return model.adapt(job, solve) if isinstance(model, Adaptive) else solve(job)
+    outcome = _on_all_data(job, partial(model.adapt, solve=solve)) if isinstance(model, Adaptive) else solve(job)
+    ranks.copy_from_first([outcome.theta, *outcome.strengths])
+    return outcome
 
 
 def solve(job: Job) -> Outcome:
     for penalty in job.penalties:
         penalty.prepare(job.batches)
-    problem = build_problem(job) if job.method in PAPER_METHODS else _newton_problem(job)
-    if problem is None:
+    loss, link = canonical(job.loss, job.batches.sample_output)
+    head = None if job.trainer else find_head(job.batches.layout, job.batches.sample, link)
+    if job.method not in PAPER_METHODS and any(ranks.gathered(_trains(job, head, link), job.batches.layout.device)):
         return fit_network(job)
+    if ranks.count() > 1:
+        reads_data = job.penalties.term([item.unit() for item in job.penalties]).reads_data
+        shardable = job.method not in PAPER_METHODS and not reads_data
+        problem = sharded_problem(head, loss, job.batches, job.limit) if head and shardable else None
+        if problem is None:
+            return _on_all_data(job, solve)
+    else:
+        try:
+            problem = _local_problem(job, loss, link, head)
+        except MemoryLimitError:
+            if head is not None or job.method in PAPER_METHODS:
+                raise
+            return fit_network(job)
     if job.method == "fixed":
         assert job.strengths is not None
         return fixed(problem, job.penalties, job.strengths, job.reporter, job.limit)
@@ -90,25 +112,35 @@ def solve(job: Job) -> Outcome:
 
 def build_problem(job: Job) -> Problem:
     loss, link = canonical(job.loss, job.batches.sample_output)
-    head = find_head(job.batches.layout, job.batches.sample, link)
+    return _local_problem(job, loss, link, find_head(job.batches.layout, job.batches.sample, link))
+
+
+def _local_problem(job: Job, loss: LossFunction, link: Link, head: Head | None) -> Problem:
     if head is None:
         return general_problem(loss, link, job.batches, job.limit)
     return head_problem(head, loss, job.batches, job.penalties.mask(), job.limit)
 
 
-def _newton_problem(job: Job) -> Problem | None:
-    """The problem for exact fits, or None if stochastic training suits the job better."""
+def _trains(job: Job, head: Head | None, link: Link) -> bool:
+    """Whether stochastic training suits the job better than Newton's method."""
     batches, layout = job.batches, job.batches.layout
-    if job.trainer is not None or any(ranks.gathered(batches.augments, layout.device)):
-        return None
-    loss, link = canonical(job.loss, batches.sample_output)
-    if (head := find_head(layout, batches.sample, link)) is not None:
-        return head_problem(head, loss, batches, job.penalties.mask(), job.limit)
+    if job.trainer is not None or batches.augments:
+        return True
+    if head is not None:
+        return False
     if layout.size > MOST_AFFINE_PARAMETERS or not is_smooth(layout.model, batches.sample):
-        return None
+        return True
     try:
-        if layout.size > MOST_NEWTON_PARAMETERS and not is_affine(GeneralMap(layout, batches.sample, link), layout):
-            return None
-        return general_problem(loss, link, batches, job.limit)
-    except (MemoryLimitError, TransformError):
-        return None
+        general = GeneralMap(layout, batches.sample, link)
+    except TransformError:
+        return True
+    if layout.size > MOST_NEWTON_PARAMETERS and not is_affine(general, layout):
+        return True
+    return len({batch_shape(batch) for batch in batches}) > 1
+
+
+def _on_all_data(job: Job, method: Callable[[Job], Outcome]) -> Outcome:
+    """Each rank receives the others' examples and does the whole job."""
+    job = replace(job, batches=pooled(job.batches))
+    with ranks.alone():
+        return method(job)

@@ -14,7 +14,7 @@ from .data.tensors import leaves
 from .errors import InputError
 from .layers import eager
 
-Trace = list[tuple[str, Tensor]]  # each layer's first output, in the order in which they finish
+Trace = list[tuple[str, Tensor]]  # the values that pass between layers, each with the layer that made it
 _KINKED = re.compile("relu|hard|max_pool|threshold")
 _TRAINED_DIFFERENTLY = (nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd)
 _TO_PYTHON = (Tensor.item, Tensor.__float__, Tensor.tolist)
@@ -104,16 +104,27 @@ class _AlteredReads(TorchFunctionMode):
 
 def _trace(model: nn.Module, batch: Batch) -> Trace:
     trace: Trace = []
+    running = [_label("", model)]
 
-    def record(layer: str, _: nn.Module, __: Any, output: Any) -> None:
-        by_example = [part for part in leaves(output) if not part.is_nested and part.shape[:1] == (batch.size,)]
-        trace.extend((layer, part.detach().clone()) for part in by_example[:1] if not part.is_sparse)
+    def record(values: Any) -> None:
+        dense = (part for part in leaves(values) if not (part.is_nested or part.is_sparse))
+        by_example = [part for part in dense if part.shape[:1] == (batch.size,)]
+        trace.extend((running[-1], part.detach().clone()) for part in by_example[:1])
+
+    def enter(layer: str, _: nn.Module, args: Any) -> None:
+        record(args)  # the work of the enclosing layer
+        running.append(layer)
+
+    def leave(_: nn.Module, __: Any, output: Any) -> None:
+        record(output)
+        running.pop()
 
     with ExitStack() as stack, eager():
         for name, module in model.named_modules():
             if name and not isinstance(module, torch.jit.ScriptModule):
-                stack.enter_context(module.register_forward_hook(partial(record, _label(name, module))))
-        record(_label("", model), model, None, model(*batch.args, **batch.kwargs))
+                stack.enter_context(module.register_forward_pre_hook(partial(enter, _label(name, module))))
+                stack.enter_context(module.register_forward_hook(leave))
+        record(model(*batch.args, **batch.kwargs))
     return trace
 
 

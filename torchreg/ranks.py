@@ -1,6 +1,8 @@
 """Collective operations over the processes of `torch.distributed`. With one process they change nothing."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -9,9 +11,21 @@ from torch import Tensor
 
 from .data.tensors import map_arrays
 
+_ALONE = ContextVar("alone", default=False)
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Within this context, a rank fits its data by itself."""
+    token = _ALONE.set(True)
+    try:
+        yield
+    finally:
+        _ALONE.reset(token)
+
 
 def count() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() and not _ALONE.get() else 1
 
 
 def own() -> int:
@@ -46,3 +60,16 @@ def copy_from_first(tensors: Iterable[Tensor]) -> None:
     for tensor in tensors if count() > 1 else ():
         dist.broadcast(shared := tensor.detach().contiguous(), 0)
         tensor.detach().copy_(shared)
+
+
+def in_turn(chunks: Iterator[Tensor], like: Tensor) -> Iterator[Tensor]:
+    """Every rank's chunks of rows, in rank order. `like` gives their width and dtype."""
+    for rank in range(count()):
+        while True:
+            chunk = next(chunks, like).to(like.dtype).contiguous() if rank == own() else like
+            dist.broadcast(rows := torch.full((1,), len(chunk), device=like.device), rank)
+            if not rows:
+                break
+            chunk = chunk if rank == own() else like.new_empty(int(rows), like.shape[1])
+            dist.broadcast(chunk, rank)
+            yield chunk

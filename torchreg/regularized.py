@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from . import ranks
 from .adaptive import AdaptiveLoss
 from .data.batches import Batches, Unpack
 from .errors import FitError, InputError
@@ -17,6 +18,7 @@ from .memory import default_limit
 from .networks.learner import Learner, is_due
 from .networks.methods import Trainer
 from .networks.optimizers import check_no_decay
+from .networks.step_penalty import step_penalty
 from .problem.example_loss import LossFunction
 from .regularizers.l2 import L2
 from .regularizers.penalties import AnyRegularizer, Penalties, Strengths
@@ -58,7 +60,7 @@ class Regularized(nn.Module):
             raise InputError(f"The model must be an nn.Module, not a {type(model).__name__}.")
         self.model, self.unpack = model, unpack
         # Kept out of the module tree: their tensors are settings, not state.
-        self.__dict__.update(loss=loss, regularizer=regularizer, _penalties=None)
+        self.__dict__.update(loss=loss, regularizer=regularizer, _penalties=None, _step_penalty=None)
         if isinstance(loss, AdaptiveLoss):
             self._modules["loss"] = loss
         penalties = self.penalties
@@ -111,9 +113,17 @@ class Regularized(nn.Module):
 
     def penalty(self) -> Tensor:
         """`sum_j strength_j * r_j / n`, to add to a mean loss. Zero until the data has been seen."""
-        penalties = self.penalties
-        per_example = (self.strengths / self.examples).nan_to_num(0, 0, 0).to(penalties.layout.device)
-        return penalties.value(penalties.layout.trained, penalties.unpack(per_example))
+        penalties, strengths, examples = self.penalties, self._buffers["strengths"], self._buffers["examples"]
+        assert strengths is not None and examples is not None
+        # The objects are kept beside their ids, so that no id is used again.
+        key = (id(penalties), id(strengths), strengths._version, id(examples), examples._version)
+        cached = self.__dict__["_step_penalty"]
+        if cached is None or cached[0] != key:
+            with torch.inference_mode(False):
+                per_example = (strengths / examples).nan_to_num(0, 0, 0).to(penalties.layout.device)
+                cached = (key, step_penalty(penalties, penalties.unpack(per_example)), penalties, strengths, examples)
+            self.__dict__["_step_penalty"] = cached
+        return cached[1]()
 
     def fit(
         self,
@@ -187,7 +197,7 @@ class Regularized(nn.Module):
             memory_limit: As in `fit`.
 
         Returns:
-            The new strength with the estimated risk, or None if the call did no work.
+            The new strength with the estimated risk, or None if the call did no work or the weights said nothing.
         """
         penalties, calls = self.penalties, int(self.updates)
         layout, loss = penalties.layout, self.__dict__["loss"]
@@ -206,8 +216,10 @@ class Regularized(nn.Module):
                 penalty.prepare(batches)
             learner = Learner(loss, penalties, batches, memory_limit or default_limit(layout.device))
             lesson = learner.learn(self._known_strengths(), calls)
-            self._use(lesson.strengths, learner.source.n)
             self.updates = self.updates + 1
+            if not any(ranks.gathered(lesson.reading.effective_parameters, layout.device)):
+                return None
+            self._use(lesson.strengths, learner.source.n)
         if writer is not None:
             log_step(writer, lesson.step, penalties.by_name(lesson.strengths), calls if step is None else step)
         return lesson.step
@@ -220,7 +232,10 @@ class Regularized(nn.Module):
             with modes_kept(self), torch.enable_grad():
                 for module, training in modes:
                     module.training = training
+                self.__dict__["_step_penalty"] = None
                 train(self, fraction)
+            if self.__dict__["_step_penalty"] is None:
+                raise InputError("trainer= never called reg.penalty(). Add it to the mean loss at every step.")
 
         return run_for
 
@@ -248,4 +263,5 @@ class Regularized(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_penalties": None, "_bound_to": None, "_seen": self._data_seen()}
+        unbound = {"_penalties": None, "_bound_to": None, "_step_penalty": None}
+        return {**super().__getstate__(), **unbound, "_seen": self._data_seen()}

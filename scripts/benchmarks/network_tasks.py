@@ -26,6 +26,7 @@ class Task:
     test: tuple[Tensor, Tensor]
     seed: int
     collate: Callable = default_collate
+    rate: float = 3e-3  # Adam's
 
     @property
     def loss(self) -> nn.Module:
@@ -100,7 +101,8 @@ def table(name: str, folder: Path, seed: int) -> Task:
 
 def digits(norm: Callable[[int], nn.Module], collate: Callable, _: Path | None, seed: int) -> Task:
     x, y = map(torch.tensor, load_digits(return_X_y=True))
-    return Task(partial(cnn, norm), *_shuffled_split(x.float().view(-1, 1, 8, 8) / 16, y, 600, seed), seed, collate)
+    parts = _shuffled_split(x.float().view(-1, 1, 8, 8) / 16, y, 600, seed)
+    return Task(partial(cnn, norm), *parts, seed, collate, rate=1e-2)
 
 
 def peptides(folder: Path, seed: int) -> Task:
@@ -109,7 +111,8 @@ def peptides(folder: Path, seed: int) -> Task:
     rows = rows[rows.allele == rows.allele.mode()[0]]
     tokens = torch.tensor([[AMINO_ACIDS.index(letter) for letter in peptide] for peptide in rows.peptide])
     affinity = np.log10(rows.ic50.to_numpy())
-    return Task(Transformer, *_shuffled_split(tokens, _standardised(affinity, affinity), TRAINING_ROWS, seed), seed)
+    parts = _shuffled_split(tokens, _standardised(affinity, affinity), TRAINING_ROWS, seed)
+    return Task(Transformer, *parts, seed, rate=1e-2)
 
 
 # Each with the shortest run, of 10, 20, 40, ... epochs, whose doubling gains the sweep under 2% in test loss.
@@ -118,17 +121,17 @@ TASKS: dict[str, tuple[Callable[[Path, int], Task], int]] = {
     **{
         f"MLP {name}": (partial(table, name), epochs)
         for name, epochs in {
-            "communities_crime": 20,
+            "communities_crime": 10,
             "bikeshare": 20,
-            "school": 20,
-            "parkinsons_telemonitoring": 20,
-            "spambase": 20,
-            "landmine": 20,
+            "school": 10,
+            "parkinsons_telemonitoring": 40,
+            "spambase": 10,
+            "landmine": 10,
             "satimage": 20,
-            "news20_w100": 20,
+            "news20_w100": 10,
         }.items()
     },
-    "CNN digits": (partial(digits, nn.Identity, default_collate), 20),
-    "CNN digits, batch norm, augmented": (partial(digits, nn.BatchNorm2d, shifted), 20),
-    "transformer mhc1": (peptides, 20),
+    "CNN digits": (partial(digits, nn.Identity, default_collate), 40),
+    "CNN digits, batch norm, augmented": (partial(digits, nn.BatchNorm2d, shifted), 40),
+    "transformer mhc1": (peptides, 10),
 }

@@ -16,17 +16,16 @@ from .harness import Case, Contest, Options
 from .network_tasks import TASKS, Task, mlp
 
 GRID = torch.logspace(-4, -1, 7).tolist()
-RATE = 3e-3
 
 
 def train(
-    model: nn.Module, loss: nn.Module, loader: DataLoader, epochs: int, decay: float = 0.0, update: bool = False
+    model: nn.Module, task: Task, loader: DataLoader, epochs: int, decay: float = 0.0, update: bool = False
 ) -> nn.Module:
     """Adam with a cosine schedule. A `Regularized` model adds its penalty."""
-    device = next(model.parameters()).device
+    device, loss = next(model.parameters()).device, task.loss
     biases = [parameter for name, parameter in model.named_parameters() if "bias" in name]
     weights = [parameter for name, parameter in model.named_parameters() if "bias" not in name]
-    optimizer = torch.optim.Adam([{"params": weights, "weight_decay": decay}, {"params": biases}], RATE)
+    optimizer = torch.optim.Adam([{"params": weights, "weight_decay": decay}, {"params": biases}], task.rate)
     schedule = CosineAnnealingLR(optimizer, epochs)
     penalised = isinstance(model, torchreg.Regularized)
     model.train()
@@ -43,15 +42,13 @@ def train(
 
 
 def one_run(task: Task, epochs: int, device: torch.device, decay: float = GRID[3]) -> nn.Module:
-    return train(task.model(device), task.loss, task.loader(), epochs, decay)
+    return train(task.model(device), task, task.loader(), epochs, decay)
 
 
 def best_decay(task: Task, epochs: int, device: torch.device) -> float:
     cut = round(0.8 * len(task.train[0]))
     loader, validation = task.loader(slice(cut)), tuple(tensor[cut:] for tensor in task.train)
-    return min(
-        GRID, key=lambda decay: task.score(train(task.model(device), task.loss, loader, epochs, decay), validation)
-    )
+    return min(GRID, key=lambda decay: task.score(train(task.model(device), task, loader, epochs, decay), validation))
 
 
 def sweep(task: Task, epochs: int, device: torch.device) -> nn.Module:
@@ -69,14 +66,14 @@ def fit_with_trainer(task: Task, epochs: int, device: torch.device) -> nn.Module
     reg, loader = torchreg.Regularized(task.model(device), task.loss), task.loader()
 
     def trainer(reg: torchreg.Regularized, fraction: float) -> None:
-        train(reg, task.loss, loader, max(1, round(fraction * epochs)))
+        train(reg, task, loader, max(1, round(fraction * epochs)))
 
     reg.fit(loader, trainer=trainer, progress=False)
     return reg
 
 
 def two_line_loop(task: Task, epochs: int, device: torch.device) -> nn.Module:
-    return train(torchreg.Regularized(task.model(device), task.loss), task.loss, task.loader(), epochs, update=True)
+    return train(torchreg.Regularized(task.model(device), task.loss), task, task.loader(), epochs, update=True)
 
 
 def marglik(task: Task, epochs: int, device: torch.device) -> nn.Module:
@@ -88,7 +85,7 @@ def marglik(task: Task, epochs: int, device: torch.device) -> nn.Module:
         task.model(device),
         loader,
         "regression" if isinstance(task.loss, nn.MSELoss) else "classification",
-        optimizer_kwargs={"lr": RATE},
+        optimizer_kwargs={"lr": task.rate},
         scheduler_cls=CosineAnnealingLR,
         scheduler_kwargs={"T_max": epochs * len(loader)},
         n_epochs=epochs,

@@ -25,10 +25,12 @@ from .gram import Rows
 from .prior import Prior
 from .sample import Sample
 
-LEAST_SHARE = 0.03  # of the whole regularization that the penalty provides, however much training adds itself
+LEAST_SHARE = 0.2  # of the whole regularization that the penalty provides, however much training adds itself
 LEAST_COMMON = 0.05  # of an example's gradient that is taken to survive augmentation
 JITTER = 1e-5  # on the Gram matrix's diagonal, above the rounding of float32 products
-SHAPE_PROBES = 4
+SHAPE_PROBES, MOST_PASSES = 4, 32
+CP = 1
+POWER = 0.5
 
 
 @dataclass(frozen=True)
@@ -99,24 +101,25 @@ def read(
 
 def _steepest(losses: Losses, outputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Each example's loss gradient u, its direction v, and the loss's curvature v^T W v, kept positive."""
-    with torch.enable_grad():
-        at = outputs.clone().requires_grad_()
-        tracked = losses.gradient(at)
-        gradient = tracked.detach()
-        direction = torch.nn.functional.normalize(gradient, eps=1e-150)
-        bend = torch.autograd.grad(tracked, at, direction)[0] if tracked.requires_grad else 0 * outputs
-    curvature = (bend * direction).sum(1)
+    gradient = losses.gradient(outputs)
+    direction = torch.nn.functional.normalize(gradient, eps=1e-150)
+    curvature = _bend(losses, outputs, direction)
     return gradient, direction, curvature.clamp(min=max(1e-9 * float(curvature.abs().mean()), 1e-100))
 
 
-def _trace(losses: Losses, outputs: Tensor) -> Tensor:
-    """tr W of each example; from one sign probe if the exact one would take a pass for each output."""
-    if not isinstance(losses.family, Autodiff) or losses.family.separable or outputs.shape[1] <= 32:
-        return losses.curvature(outputs).sum(1).clamp(min=0)
-    signs = seeded_normal(outputs.shape, 0, outputs.device).sign()
+def _bend(losses: Losses, outputs: Tensor, direction: Tensor) -> Tensor:
     with torch.enable_grad():
         at = outputs.clone().requires_grad_()
-        return (torch.autograd.grad(losses.gradient(at), at, signs)[0] * signs).sum(1).clamp(min=0)
+        slope = (losses.gradient(at) * direction).sum()
+    product = torch.autograd.grad(slope, at)[0] if slope.requires_grad else torch.zeros_like(outputs)
+    return (product * direction).sum(1)
+
+
+def _trace(losses: Losses, outputs: Tensor) -> Tensor:
+    """tr W of each example; from one sign probe if the exact one would take a pass for each of many outputs."""
+    if isinstance(losses.family, Autodiff) and not losses.family.separable and outputs.shape[1] > MOST_PASSES:
+        return _bend(losses, outputs, seeded_normal(outputs.shape, 0, outputs.device).sign()).clamp(min=0)
+    return losses.curvature(outputs).sum(1).clamp(min=0)
 
 
 def _degree(outputs: Tensor, direction: Tensor, root: Tensor, along: Tensor) -> float:
@@ -138,13 +141,15 @@ def _leverage_odds(inverse_root: Tensor, directions: Tensor, examples_per_draw: 
     odds = 1 / remainder - 1
     exponent = ((inverse.square() @ (1 / remainder) - remainder) / (remainder.square() * odds)).clamp(0, 1)
     rows_per_draw = examples_per_draw * float((1 - remainder) @ directions.clamp(min=1) / (1 - remainder).sum())
-    return odds * rows_per_draw**-exponent, rows_per_draw
+    return odds * rows_per_draw ** -(exponent * POWER) / (1 + exponent * (rows_per_draw - 1)) ** (
+        1 - POWER
+    ), rows_per_draw
 
 
 def _common_share(products: Tensor) -> float:
     """The correlation between the gradients of two augmentations of one example. Only that part is memorised."""
     share = 2 * products.diagonal(len(products) // 2).sum() / products.diagonal().sum()
-    return float(share.nan_to_num(1).clamp(LEAST_COMMON, 1))
+    return float((share.nan_to_num(1).clamp(min=0) ** CP).clamp(LEAST_COMMON, 1))
 
 
 def _reshaped(wanted: Strengths, prior: Prior, rows: Rows, probes: list[Tensor]) -> Strengths:
@@ -159,11 +164,12 @@ def _reshaped(wanted: Strengths, prior: Prior, rows: Rows, probes: list[Tensor])
         size = sum((part.square() * prior.variances[name]).sum() for name, part in pulled.items())
         scale = (prior.size / size) ** 0.5
         totals.append(prior.shares({name: scale * prior.variances[name] * part for name, part in pulled.items()}))
+    # Precisions, unlike strengths, can be compared between regularizers.
+    levels = torch.stack([prior.log_precision(item.parameters) for item in penalties])
     reshaped = []
-    for strength, squares, *draws in zip(wanted, prior.shares(prior.offsets), *totals, strict=True):
+    for strength, level, squares, *draws in zip(wanted, levels, prior.shares(prior.offsets), *totals, strict=True):
         floor = 1e-3 * prior.size / squares.numel()
-        step = ((torch.stack(draws).mean(0) + floor) / (squares + floor)).log()
-        if strength.ndim == 1:
-            step = step - (strength.log() - strength.log().mean())
+        deviation = level - levels.mean() + (strength.log() - strength.log().mean() if strength.ndim == 1 else 0)
+        step = ((torch.stack(draws).mean(0) + floor) / (squares + floor)).log() - deviation
         reshaped.append(strength * (step / 2).exp())
     return reshaped

@@ -21,7 +21,7 @@ from .sample import Source
 FEWEST_ROWS, USUAL_ROWS, MOST_ROWS = 16, 256, 1024
 EXAMPLES_PER_ROW = 32  # so that a reading costs a small part of an epoch
 OUTPUT_COPIES = 12  # of the (rows, outputs) float64 matrix that a reading holds at once
-RISE, FALL = 2.0, 4.0  # the longest steps; a strength that comes too early does more harm than one that comes late
+RISE, FALL = 3.0, 4.0  # the longest steps; a strength that comes too early does more harm than one that comes late
 RANGE = (1e-12, 1e12)
 
 

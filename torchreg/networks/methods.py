@@ -19,10 +19,11 @@ if TYPE_CHECKING:
 # Sets the wrapper's strengths (None for no penalty) and n, and runs the user's loop for a share of a full run.
 Trainer = Callable[[Strengths | None, int, float], None]
 
-PILOT_FRACTIONS = (0.05, 0.05, 0.1, 0.1, 0.15, 0.15, 0.2, 0.2)
+PILOT_FRACTIONS = (0.1,) * 5
 GROWTH = 0.4  # each round of torchreg's own pilot is this share of all the rounds before it
 FEWEST_EPOCHS, MOST_EPOCHS = 8, 400
 FLAT = 0.1  # a round that changes the objective by less than this share ends the pilot
+LONGER, FEWEST_STEPS = 1.5, 400
 RETRIES, RETRY_CUT = 4, 5.0
 BALANCED = 10.0  # within this factor of the balance, test loss is nearly flat in the strength
 
@@ -30,16 +31,15 @@ BALANCED = 10.0  # within this factor of the balance, test loss is nearly flat i
 def fit_network(job: "Job") -> Outcome:
     learner = Learner(job.loss, job.penalties, job.batches, job.limit)
     model, n = learner.layout.model, learner.source.n
-    ranks.copy_from_first([*model.parameters(), *model.buffers()])
     start = Snapshot(model)
     fixed = job.strengths if job.method == "fixed" else None
 
-    def learn(strengths: Strengths | None) -> Strengths:
+    def learn(strengths: Strengths | None) -> tuple[Strengths, float]:
         lesson = learner.learn(strengths, len(job.reporter.steps))
         learned = lesson.strengths if fixed is None else fixed
         step = lesson.step._replace(strength=job.penalties.public(learned).to(job.penalties.dtype))
         job.reporter.step(step, job.penalties.by_name(learned))
-        return learned
+        return learned, lesson.reading.risk
 
     strengths, settled = fixed, True
     if job.trainer is None:
@@ -48,11 +48,11 @@ def fit_network(job: "Job") -> Outcome:
             strengths, epochs, settled = _pilot(training, fixed, learn, start)
             start.restore()
             training.restart()
-            training.run(strengths, epochs, anneal=True)
+            training.run(strengths, max(round(LONGER * epochs), FEWEST_STEPS // training.epoch), anneal=True)
     else:
         for fraction in PILOT_FRACTIONS if fixed is None else ():
             job.trainer(strengths, n, fraction)
-            strengths = learn(strengths)
+            strengths = learn(strengths)[0]
         start.restore()
         job.trainer(strengths, n, 1.0)
         if not start.weights_moved():
@@ -64,7 +64,7 @@ def fit_network(job: "Job") -> Outcome:
 def _pilot(
     training: Training,
     strengths: Strengths | None,
-    learn: Callable[[Strengths | None], Strengths],
+    learn: Callable[[Strengths | None], tuple[Strengths, float]],
     start: Snapshot,
 ) -> tuple[Strengths, int, bool]:
     """Train at a constant rate until the objective is flat. Returns the strengths, the epochs and whether it was."""
@@ -73,14 +73,15 @@ def _pilot(
     loss = _first_epoch(training, strengths, start)
     epochs = 1
     while True:
-        strengths = learn(strengths)
+        strengths, risk = learn(strengths)
         before = loss + float(penalties.value(weights, strengths)) / n
         length = max(1, round(GROWTH * epochs))
         loss, epochs = training.run(strengths, length), epochs + length
         penalty = float(penalties.value(weights, strengths)) / n
-        flat = abs(before - loss - penalty) <= FLAT * (abs(loss) + abs(penalty))
-        if (flat and epochs >= FEWEST_EPOCHS) or epochs >= MOST_EPOCHS:
-            return learn(strengths), epochs, flat
+        flat = abs(before - loss - penalty) <= FLAT * max(abs(loss) + abs(penalty), abs(risk))
+        flat = flat and epochs >= FEWEST_EPOCHS
+        if flat or epochs >= MOST_EPOCHS:
+            return learn(strengths)[0], epochs, flat
 
 
 def _first_epoch(training: Training, strengths: Strengths | None, start: Snapshot) -> float:

@@ -38,6 +38,9 @@ class Prior:
             pulls.append((self.offsets[name] * slope.detach()).sum())
         self.size = float(torch.stack(pulls).sum())  # strength * |w - center|^2
 
+    def log_precision(self, names: tuple[str, ...]) -> Tensor:
+        return -torch.stack([self.variances[name].clamp(min=1e-30).log().mean() for name in names]).mean()
+
     def shares(self, direction: ByName) -> list[Tensor]:
         """For each strength, its part of direction^T H direction, by a second difference of the penalty."""
         weights = {name: weight.detach() for name, weight in self.penalties.layout.trained.items()}

@@ -75,9 +75,13 @@ def shuffled(n: int, seed: int) -> Tensor:
     return torch.randperm(n, generator=torch.Generator().manual_seed(seed), device="cpu")
 
 
+def batch_shape(batch: Batch) -> tuple[torch.Size, ...]:
+    return tuple(tensor.shape[1:] for tensor in leaves(batch))
+
+
 def join_commonest_shape(batches: list[Batch]) -> Batch:
     """Batches that were padded to different lengths cannot be joined."""
     by_shape = defaultdict(list)
     for batch in batches:
-        by_shape[tuple(tensor.shape[1:] for tensor in leaves(batch))].append(batch)
+        by_shape[batch_shape(batch)].append(batch)
     return join_rows(max(by_shape.values(), key=lambda alike: sum(batch.size for batch in alike)))

@@ -17,6 +17,7 @@ from ..problem.example_loss import ExampleLoss
 from ..regularizers.penalties import Strengths
 from .learner import Learner
 from .sample import join_commonest_shape, shuffled
+from .step_penalty import step_penalty
 
 RATE = 0.08  # Adam's step is this over the root of a layer's inputs, so that wide layers move their outputs no faster
 NARROW = 64  # inputs; narrower layers get no longer steps
@@ -54,6 +55,7 @@ class Training:
         """Train on. Returns the mean loss of the minibatches."""
         penalties, parameters = self.learner.penalties, list(self.layout.trained.values())
         per_example = [(strength / self.source.n).to(penalties.dtype) for strength in strengths or ()]
+        penalty = step_penalty(penalties, per_example) if per_example and not ranks.own() else None
         steps, total = epochs * self.epoch, torch.zeros((), device=self.layout.device)
         _set_training_modes(self.layout.model)
         with torch.enable_grad(), _without_denormals():
@@ -65,9 +67,7 @@ class Training:
                     group["lr"] = rate / math.sqrt(group["width"])
                 objective = self._mean_loss(batch) * share if share else 0 * parameters[0].sum()
                 total = total + objective.detach()
-                if per_example and not ranks.own():
-                    objective = objective + penalties.value(self.layout.trained, per_example)
-                self._descend(objective, parameters)
+                self._descend(objective if penalty is None else objective + penalty(), parameters)
         ranks.copy_from_first(self.layout.model.buffers())
         return float(ranks.summed(total)) / steps
 

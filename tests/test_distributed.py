@@ -1,0 +1,98 @@
+"""Two gloo processes on loopback, with unequal shards, against one process with all the data."""
+
+import os
+import sys
+from datetime import timedelta
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from architectures import Wrapped, mlp, noisy_curve
+from helpers import flat, make, wrap
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import torchreg
+from torchreg import ranks
+
+N, CUT = 300, 110
+CURVE = noisy_curve(N, dtype=torch.float64)
+
+
+def fitted(reg, data, rows, **extras):
+    options = {name: values[rows] for name, values in extras.items()}
+    result = reg.fit(tuple(tensor[rows] for tensor in data), **options)
+    return result.strength, flat(reg), result.n
+
+
+def network(**options):
+    return torchreg.Regularized(mlp(dtype=torch.float64), nn.MSELoss(), **options)
+
+
+def own_loop(rows):
+    reg = network()
+    x, y = (tensor[rows] for tensor in CURVE)
+    model = nn.parallel.DistributedDataParallel(reg) if ranks.count() > 1 else reg
+    optimizer = torch.optim.SGD(reg.parameters(), 0.05)
+    for _ in range(8):
+        optimizer.zero_grad()
+        # DDP averages over the ranks, so each mean is weighted by its shard's size.
+        (reg.loss(model(x), y) * len(x) * ranks.count() / N + reg.penalty()).backward()
+        optimizer.step()
+        reg.update(DataLoader(TensorDataset(x, y), 32, shuffle=True))
+    return reg.strength, flat(reg), int(reg.examples)
+
+
+def smooth():
+    return torchreg.Regularized(Wrapped(nn.Linear(5, 2), lambda layer, x: layer(x), 2).double(), nn.MSELoss())
+
+
+CASES = {
+    "logistic": lambda rows: fitted(wrap("logistic"), make("logistic", N), rows),
+    "softmax": lambda rows: fitted(wrap("softmax"), make("softmax", N), rows),
+    "weighted groups": lambda rows: fitted(
+        wrap("ridge"), make("ridge", N), rows, groups=torch.arange(N) % 37, sample_weight=torch.arange(N) % 3 + 1
+    ),
+    "wide": lambda rows: fitted(wrap("ridge", 400), make("ridge", N, 400), rows),
+    "small smooth model": lambda rows: fitted(smooth(), CURVE, rows),
+    "network": lambda rows: fitted(network(regularizer=torchreg.L2(per="layer")), CURVE, rows),
+    "own loop": own_loop,
+}
+
+
+def run(name, rows, seed=0):
+    torch.manual_seed(seed)
+    with mock.patch.multiple("torchreg.networks.methods", MOST_EPOCHS=4, FEWEST_STEPS=0):
+        return CASES[name](rows)
+
+
+def worker(rank, folder):
+    torch.set_num_threads(1)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    dist.init_process_group("gloo", (folder / "store").as_uri(), timedelta(seconds=120), 2, rank)
+    results = {
+        name: run(name, slice(CUT, None) if rank else slice(CUT), rank) for name in CASES
+    }  # rank 0's initial weights count
+    with ranks.alone():
+        results["alone"] = CASES["logistic"](slice(50 + rank))
+    torch.save(results, folder / f"{rank}.pt")
+    dist.destroy_process_group()
+
+
+@pytest.fixture(scope="module")
+def by_rank(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    torch.multiprocessing.spawn(worker, (folder,), nprocs=2)
+    return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_shards_give_the_single_process_result(by_rank, name):
+    first, second = (results[name] for results in by_rank)
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    torch.testing.assert_close(first, run(name, slice(None)), rtol=1e-5, atol=1e-6)
+
+
+def test_a_rank_can_fit_alone(by_rank):
+    assert [results["alone"][2] for results in by_rank] == [50, 51]

@@ -1,0 +1,208 @@
+"""`fit` on networks, with torchreg's training and with the user's."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from architectures import Wrapped, build, mlp, noisy_curve
+from helpers import flat
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
+
+import torchreg
+from torchreg import Status
+
+TRAIN, TEST = noisy_curve(150), noisy_curve(2000, seed=1)
+NOISE = 0.25  # the lowest possible test loss; predicting the mean gives 1.6
+
+
+def loss_on_test(reg):
+    return F.mse_loss(reg.eval()(TEST[0]), TEST[1]).item()
+
+
+def adam(data, steps=200):
+    def train(reg, fraction):
+        optimizer = torch.optim.Adam(reg.parameters(), 2e-2)
+        for _ in range(round(fraction * steps)):
+            optimizer.zero_grad()
+            (reg.loss(reg(data[0]), data[1]) + reg.penalty()).backward()
+            optimizer.step()
+
+    return train
+
+
+@pytest.mark.parametrize("trainer", [None, adam(TRAIN)])
+def test_more_parameters_than_examples(trainer):
+    reg = torchreg.Regularized(mlp(width=100), nn.MSELoss())
+    unpenalised = copy.deepcopy(reg)
+    adam(TRAIN)(unpenalised, 1.0)
+    result = reg.fit(TRAIN, trainer=trainer)
+    assert (result.path, result.status, result.n) == ("network", Status.CONVERGED, 150)
+    assert result.strength == reg.strength == result.history[-1].strength
+    assert reg.training
+    assert loss_on_test(reg) < min(1.6 * NOISE, 0.85 * loss_on_test(unpenalised))
+    assert result.training_loss == pytest.approx(F.mse_loss(reg(TRAIN[0]), TRAIN[1]).item(), rel=1e-4)
+    assert result.risk == pytest.approx(loss_on_test(reg), rel=0.35)
+
+
+def test_the_result_is_one_plain_run_at_the_learned_strength():
+    model, fractions = mlp(), []
+    learned = torchreg.Regularized(copy.deepcopy(model), nn.MSELoss())
+    result = learned.fit(TRAIN, trainer=lambda reg, part: (fractions.append(part), adam(TRAIN)(reg, part)))
+    fixed = torchreg.Regularized(model, nn.MSELoss(), strength=result.strength)
+    assert fixed.fit(TRAIN, method="fixed", trainer=adam(TRAIN)).strength == result.strength
+    torch.testing.assert_close(flat(fixed), flat(learned))
+    assert sum(fractions) < 2
+
+
+@pytest.mark.parametrize("norm", [nn.BatchNorm1d, nn.LayerNorm])
+def test_training_loss_of_a_normalised_network_rises_with_the_strength(norm):
+    model = mlp(between=lambda: norm(24))
+    regs = [torchreg.Regularized(copy.deepcopy(model), nn.MSELoss(), strength=value) for value in (0.1, 5, 50)]
+    weak, middle, strong = (reg.fit(TRAIN, method="fixed", trainer=adam(TRAIN, 150)).training_loss for reg in regs)
+    assert 1.2 * weak < middle < strong / 1.2
+
+
+@pytest.mark.parametrize(
+    "regularizer",
+    [
+        torchreg.L2(per="layer"),
+        {"first": torchreg.L2("0"), "last": lambda parameters: (parameters["3.weight"].square() + 0.1).sqrt().sum()},
+        torchreg.L2(center={"0.weight": torch.full((24, 5), 0.1), "3.weight": torch.zeros(1, 24)}),
+    ],
+)
+def test_other_regularizers(regularizer):
+    reg = torchreg.Regularized(mlp(), nn.MSELoss(), regularizer)
+    result = reg.fit(TRAIN)
+    assert result.status is Status.CONVERGED
+    assert len(result.strength.unique()) == result.strength.numel()
+    assert loss_on_test(reg) < 1.7 * NOISE
+
+
+def test_useless_features_get_more_strength():
+    reg = torchreg.Regularized(mlp(), nn.MSELoss(), {"in": torchreg.L2("0", per="feature"), "out": torchreg.L2("3")})
+    strengths = reg.fit(TRAIN).strength_by_name["in"]
+    assert strengths[2:].min() > 1.3 * strengths[:2].max()
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return zip(*TRAIN, strict=True)
+
+
+def jittered(examples):
+    x, y = default_collate(examples)
+    return x + 0.1 * torch.randn_like(x), y
+
+
+@pytest.mark.parametrize(
+    "loader", [DataLoader(Stream(), 50), DataLoader(TensorDataset(*TRAIN), 50, shuffle=True, collate_fn=jittered)]
+)
+def test_streaming_and_augmenting_loaders(loader):
+    reg = torchreg.Regularized(mlp(), nn.MSELoss())
+    assert reg.fit(loader).n == 150
+    assert loss_on_test(reg) < 1.7 * NOISE
+
+
+def test_a_tight_memory_limit_shrinks_the_sample_instead_of_refusing():
+    reg = torchreg.Regularized(mlp(), nn.MSELoss())
+    result = reg.fit(TRAIN, memory_limit=50_000)
+    assert int(result.score.split()[-2]) < 100
+    assert loss_on_test(reg) < 2 * NOISE
+
+
+def test_token_outputs_of_varying_length_with_ignored_labels():
+    def batch(length):
+        tokens = torch.randint(5, (30, length))
+        labels = torch.where(torch.rand(30, length) < 0.8, tokens % 3, torch.randint(3, (30, length)))
+        return {"input": tokens}, labels.index_fill(1, torch.tensor([0]), -100)
+
+    model = nn.Sequential(nn.Embedding(5, 8), nn.Tanh(), nn.Linear(8, 3))
+    model.register_forward_hook(lambda _, __, logits: logits.transpose(1, 2))
+    reg = torchreg.Regularized(model, nn.CrossEntropyLoss())
+    reg.fit([batch(length) for length in (14, 14, 6)])
+    assert reg(torch.arange(5)[None]).argmax(1).tolist() == [[0, 1, 2, 0, 1]]
+
+
+def test_examples_of_zero_weight_do_not_count():
+    x, y = torch.cat([TRAIN[0]] * 2), torch.cat([TRAIN[1], -TRAIN[1]])
+    reg = torchreg.Regularized(mlp(), nn.MSELoss())
+    reg.fit((x, y), sample_weight=torch.arange(300) < 150)
+    assert loss_on_test(reg) < 1.8 * NOISE
+
+
+@pytest.mark.parametrize("name", ["encoder", "lstm", "sparse embedding", "batch norm"])
+def test_float32_architectures_learn(name):
+    model, x = build(name, 100)
+    y = x.flatten(1)[:, 0].float() + 0.3 * torch.randn(100)
+    result = torchreg.Regularized(model.float(), nn.MSELoss()).fit((x, y))
+    assert result.training_loss < 0.5 * y.var()
+    assert all(parameter.dtype == torch.float32 and parameter.grad is None for parameter in model.parameters())
+
+
+def test_small_smooth_models_keep_their_exact_fit():
+    smooth = Wrapped(nn.Linear(5, 3), lambda layer, x: layer(x), 3)
+    assert torchreg.Regularized(smooth, nn.MSELoss()).fit(TRAIN).path == "general"
+
+
+def test_pure_noise_is_not_fitted():
+    reg = torchreg.Regularized(mlp(), nn.MSELoss())
+    reg.fit((TRAIN[0], torch.randn(150)))
+    assert reg(TEST[0]).std() < 0.3
+
+
+def test_training_that_is_cut_off_does_not_report_success(monkeypatch):
+    monkeypatch.setattr("torchreg.networks.methods.MOST_EPOCHS", 2)
+    assert torchreg.Regularized(mlp(), nn.MSELoss()).fit(TRAIN).status is Status.NOT_CONVERGED
+
+
+def diverging(reg, fraction):
+    reg.model[0].weight.data += torch.nan * reg.penalty().detach()
+
+
+def interrupted(reg, fraction):
+    adam(TRAIN)(reg, fraction)
+    if reg.strength is not None:
+        raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"trainer": interrupted}, KeyboardInterrupt, None),
+        ({"trainer": lambda reg, fraction: reg.penalty()}, torchreg.FitError, "left every weight"),
+        ({"trainer": diverging}, torchreg.FitError, "diverged"),
+        ({"trainer": adam(TRAIN), "method": "plugin"}, torchreg.InputError, "exact fits"),
+        ({"trainer": "adam"}, torchreg.InputError, "must be a function"),
+        ({"groups": torch.arange(150) // 3}, torchreg.InputError, "groups="),
+    ],
+)
+def test_a_failed_fit_leaves_the_model_as_it_was(options, error, message):
+    reg = torchreg.Regularized(mlp(between=lambda: nn.BatchNorm1d(24)), nn.MSELoss())
+    before = copy.deepcopy(reg.state_dict())
+    with pytest.raises(error, match=message):
+        reg.fit(TRAIN, **options)
+    torch.testing.assert_close(reg.state_dict(), before, equal_nan=True, rtol=0, atol=0)
+    assert reg.training
+
+
+def test_a_trainer_that_forgets_the_penalty_is_refused():
+    def forgetful(reg, fraction):
+        reg.loss(reg(TRAIN[0]), TRAIN[1]).backward()
+        torch.optim.SGD(reg.parameters(), 0.01).step()
+
+    with pytest.raises(torchreg.InputError, match=r"reg.penalty\(\)"):
+        torchreg.Regularized(mlp(), nn.MSELoss()).fit(TRAIN, trainer=forgetful)
+
+
+@pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
+)
+def test_tensors_stay_on_the_models_device(device):
+    model = mlp(between=lambda: nn.LayerNorm(24)).to(device)
+    reg = torchreg.Regularized(model, nn.MSELoss(), torchreg.L2(per="layer"))
+    with torch.device("meta"):  # where a tensor made without device= would land
+        result = reg.fit(TRAIN)
+    assert result.strength.device.type == device
+    assert result.training_loss < 1.5 * NOISE
