@@ -63,7 +63,7 @@ CASES = {
 
 def run(name, rows, seed=0):
     torch.manual_seed(seed)
-    with mock.patch.multiple("torchreg.networks.methods", MOST_EPOCHS=4, FEWEST_STEPS=0):
+    with mock.patch.multiple("torchreg.networks.methods", MOST_EPOCHS=4, FEWEST_COOLING_STEPS=0):
         return CASES[name](rows)
 
 

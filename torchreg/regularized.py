@@ -143,7 +143,7 @@ class Regularized(nn.Module):
             data: A tuple of tensors or arrays, a `Dataset`, or any re-iterable of batches.
             method: "auto", "fixed", or the paper's "plugin", "oracle_plugin" or "plugin_cv".
             trainer: Your own loop as `train(reg, fraction)`. It minimises `loss + reg.penalty()` from the present
-                weights, for that share of a full run. All its calls add up to two runs.
+                weights, for that share of a full run. Its calls add up to one and a half runs.
             sample_weight: How much each example counts in the mean loss, in the fit and in the score alike.
             groups: Ids of dependent examples, which are left out together. With a loader, give this and
                 `sample_weight` as a position or key in the batch, or as a function of it.

@@ -25,12 +25,10 @@ from .gram import Rows
 from .prior import Prior
 from .sample import Sample
 
-LEAST_SHARE = 0.2  # of the whole regularization that the penalty provides, however much training adds itself
+LEAST_SHARE = 0.5  # of the balancing strength that is used, however much training regularizes by itself
 LEAST_COMMON = 0.05  # of an example's gradient that is taken to survive augmentation
 JITTER = 1e-5  # on the Gram matrix's diagonal, above the rounding of float32 products
 SHAPE_PROBES, MOST_PASSES = 4, 32
-CP = 1
-POWER = 0.5
 
 
 @dataclass(frozen=True)
@@ -133,23 +131,23 @@ def _degree(outputs: Tensor, direction: Tensor, root: Tensor, along: Tensor) -> 
 def _leverage_odds(inverse_root: Tensor, directions: Tensor, examples_per_draw: float) -> tuple[Tensor, float]:
     """h / (1 - h) of each sampled row among all the rows of the data, and how many of those each stands for.
 
-    An example has as many rows as `directions` in which its loss bends. The odds fall as a power of the number
-    of rows, whose exponent is how much they would rise if each of the other sampled rows were dropped.
+    An example has as many rows as `directions` in which its loss bends. The odds fall as rows are added, with a
+    local exponent that is how much they would rise if each of the other sampled rows were dropped.
     """
     inverse = inverse_root @ inverse_root.T
     remainder = inverse.diagonal().clamp(1e-12, 1 - 1e-14)  # 1 - h
     odds = 1 / remainder - 1
     exponent = ((inverse.square() @ (1 / remainder) - remainder) / (remainder.square() * odds)).clamp(0, 1)
     rows_per_draw = examples_per_draw * float((1 - remainder) @ directions.clamp(min=1) / (1 - remainder).sum())
-    return odds * rows_per_draw ** -(exponent * POWER) / (1 + exponent * (rows_per_draw - 1)) ** (
-        1 - POWER
-    ), rows_per_draw
+    # Two bounds on the fall: that power law, and a straight line in 1 / odds, as with few parameters.
+    fall = (rows_per_draw**exponent * (1 + exponent * (rows_per_draw - 1))).sqrt()
+    return odds / fall, rows_per_draw
 
 
 def _common_share(products: Tensor) -> float:
-    """The correlation between the gradients of two augmentations of one example. Only that part is memorised."""
-    share = 2 * products.diagonal(len(products) // 2).sum() / products.diagonal().sum()
-    return float((share.nan_to_num(1).clamp(min=0) ** CP).clamp(LEAST_COMMON, 1))
+    """Of a sample of pairs: the squared correlation between the gradients of two augmentations of one example."""
+    correlation = 2 * products.diagonal(len(products) // 2).sum() / products.diagonal().sum()
+    return float(correlation.nan_to_num(1).clamp(min=0).square().clamp(LEAST_COMMON, 1))
 
 
 def _reshaped(wanted: Strengths, prior: Prior, rows: Rows, probes: list[Tensor]) -> Strengths:

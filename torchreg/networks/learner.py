@@ -22,6 +22,7 @@ FEWEST_ROWS, USUAL_ROWS, MOST_ROWS = 16, 256, 1024
 EXAMPLES_PER_ROW = 32  # so that a reading costs a small part of an epoch
 OUTPUT_COPIES = 12  # of the (rows, outputs) float64 matrix that a reading holds at once
 RISE, FALL = 3.0, 4.0  # the longest steps; a strength that comes too early does more harm than one that comes late
+DAMPING = 0.7  # a stronger penalty lowers the strength that is wanted, so the full step overshoots
 RANGE = (1e-12, 1e12)
 
 
@@ -55,13 +56,13 @@ class Learner:
         current = [item.unit() for item in self.penalties]
         if active and strengths is not None:
             current = [strength if strength.ndim == 2 else strength.clamp(min=RANGE[0]) for strength in strengths]
-        reading = self.read(current, active, seed)
+        reading = self._read(current, active, seed)
         learned = [_stepped(now, wanted, active) for now, wanted in zip(current, reading.wanted, strict=True)]
         ranks.copy_from_first(learned)  # batch statistics and rounding differ between ranks
         shown = self.penalties.public(learned).to(self.penalties.dtype)
         return Lesson(learned, reading, Step(shown, reading.risk, reading.training_loss, reading.terms))
 
-    def read(self, strengths: Strengths, active: bool, seed: int) -> Reading:
+    def _read(self, strengths: Strengths, active: bool, seed: int) -> Reading:
         model, device = self.layout.model, self.layout.device
         with full_precision(device), modes_kept(model), random_state_kept(device, self.batches.source):
             model.eval()
@@ -72,7 +73,7 @@ class Learner:
 
 def _stepped(now: Tensor, wanted: Tensor, limited: bool) -> Tensor:
     factor = (wanted / now if now.ndim < 2 else wanted.trace() / now.trace()).nan_to_num(1.0)
-    stepped = now * (factor.clamp(1 / FALL, RISE) if limited else factor.clamp(*RANGE))
+    stepped = now * ((factor**DAMPING).clamp(1 / FALL, RISE) if limited else factor.clamp(*RANGE))
     return stepped.clamp(*RANGE) if now.ndim < 2 else stepped
 
 

@@ -1,6 +1,7 @@
-"""`fit` on a network: a pilot run learns the strength, and one run from the initial weights uses it."""
+"""`fit` on a network: the strength is learned while torchreg's own training, or the user's, runs."""
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from .. import ranks
@@ -18,77 +19,71 @@ if TYPE_CHECKING:
 
 # Sets the wrapper's strengths (None for no penalty) and n, and runs the user's loop for a share of a full run.
 Trainer = Callable[[Strengths | None, int, float], None]
+Learn = Callable[[Strengths | None], Strengths]
 
 PILOT_FRACTIONS = (0.1,) * 5
-GROWTH = 0.4  # each round of torchreg's own pilot is this share of all the rounds before it
-FEWEST_EPOCHS, MOST_EPOCHS = 8, 400
-FLAT = 0.1  # a round that changes the objective by less than this share ends the pilot
-LONGER, FEWEST_STEPS = 1.5, 400
+GROWTH = 0.4  # each round at a constant rate is this share of all the rounds before it
+FLAT = 0.1  # a round that lowers the loss by less than this share is the last
+FEWEST_EPOCHS, MOST_EPOCHS = 6, 200
+FEWEST_COOLING_STEPS = 200
+COOLING = (0.0, 0.2, 0.4, 1.0)  # phases of the cosine, between which the strength is corrected
 RETRIES, RETRY_CUT = 4, 5.0
-BALANCED = 10.0  # within this factor of the balance, test loss is nearly flat in the strength
+BALANCED = 10.0  # a strength further than this factor from the balance has not converged
 
 
 def fit_network(job: "Job") -> Outcome:
     learner = Learner(job.loss, job.penalties, job.batches, job.limit)
-    model, n = learner.layout.model, learner.source.n
-    start = Snapshot(model)
-    fixed = job.strengths if job.method == "fixed" else None
+    given = job.strengths if job.method == "fixed" else None
 
-    def learn(strengths: Strengths | None) -> tuple[Strengths, float]:
+    def learn(strengths: Strengths | None) -> Strengths:
+        if given is not None:
+            return given
         lesson = learner.learn(strengths, len(job.reporter.steps))
-        learned = lesson.strengths if fixed is None else fixed
-        step = lesson.step._replace(strength=job.penalties.public(learned).to(job.penalties.dtype))
-        job.reporter.step(step, job.penalties.by_name(learned))
-        return learned, lesson.reading.risk
+        job.reporter.step(lesson.step, job.penalties.by_name(lesson.strengths))
+        return lesson.strengths
 
-    strengths, settled = fixed, True
-    if job.trainer is None:
-        with gradients_kept(model):
-            training = Training(learner)
-            strengths, epochs, settled = _pilot(training, fixed, learn, start)
-            start.restore()
-            training.restart()
-            training.run(strengths, max(round(LONGER * epochs), FEWEST_STEPS // training.epoch), anneal=True)
-    else:
-        for fraction in PILOT_FRACTIONS if fixed is None else ():
-            job.trainer(strengths, n, fraction)
-            strengths = learn(strengths)[0]
-        start.restore()
-        job.trainer(strengths, n, 1.0)
-        if not start.weights_moved():
-            raise FitError("trainer= left every weight as it was. Its optimizer must hold reg.parameters() and step.")
-    assert strengths is not None
+    with gradients_kept(learner.layout.model):
+        if job.trainer is None:
+            strengths, settled = _own_training(Training(learner), given, learn)
+        else:
+            strengths, settled = _users_training(job.trainer, learner, given, learn), True
     return _outcome(job, learner, strengths, settled)
 
 
-def _pilot(
-    training: Training,
-    strengths: Strengths | None,
-    learn: Callable[[Strengths | None], tuple[Strengths, float]],
-    start: Snapshot,
-) -> tuple[Strengths, int, bool]:
-    """Train at a constant rate until the objective is flat. Returns the strengths, the epochs and whether it was."""
-    penalties, n = training.learner.penalties, training.source.n
-    weights = training.layout.trained
-    loss = _first_epoch(training, strengths, start)
-    epochs = 1
-    while True:
-        strengths, risk = learn(strengths)
-        before = loss + float(penalties.value(weights, strengths)) / n
+def _users_training(trainer: Trainer, learner: Learner, given: Strengths | None, learn: Learn) -> Strengths:
+    """Short pilots, then one full run from the initial weights, which have not yet fitted any noise."""
+    start, strengths = Snapshot(learner.layout.model), given
+    for fraction in PILOT_FRACTIONS if given is None else ():
+        trainer(strengths, learner.source.n, fraction)
+        strengths = learn(strengths)
+    assert strengths is not None
+    start.restore()
+    trainer(strengths, learner.source.n, 1.0)
+    if not start.weights_moved():
+        raise FitError("trainer= left every weight as it was. Its optimizer must hold reg.parameters() and step.")
+    return strengths
+
+
+def _own_training(training: Training, given: Strengths | None, learn: Learn) -> tuple[Strengths, bool]:
+    """A constant rate until the loss stops falling, then as long again while the rate cools to zero."""
+    loss, epochs, flat = _first_epoch(training, given), 1, False
+    strengths = learn(given)
+    while not flat and epochs < MOST_EPOCHS:
         length = max(1, round(GROWTH * epochs))
-        loss, epochs = training.run(strengths, length), epochs + length
-        penalty = float(penalties.value(weights, strengths)) / n
-        flat = abs(before - loss - penalty) <= FLAT * max(abs(loss) + abs(penalty), abs(risk))
-        flat = flat and epochs >= FEWEST_EPOCHS
-        if flat or epochs >= MOST_EPOCHS:
-            return learn(strengths)[0], epochs, flat
+        before, loss, epochs = loss, training.run(strengths, length), epochs + length
+        flat = before - loss <= FLAT * abs(loss) and epochs >= FEWEST_EPOCHS
+        strengths = learn(strengths)
+    cooling = max(epochs, FEWEST_COOLING_STEPS // training.epoch)
+    for begin, end in pairwise(COOLING):
+        strengths = learn(strengths) if begin else strengths
+        training.run(strengths, max(1, round(cooling * (end - begin))), (begin, end))
+    return strengths, flat
 
 
-def _first_epoch(training: Training, strengths: Strengths | None, start: Snapshot) -> float:
+def _first_epoch(training: Training, strengths: Strengths | None) -> float:
     """Cut the learning rate while it makes the loss worse, as it does for pretrained weights or large inputs."""
-    learner = training.learner
-    unit = [item.unit() for item in learner.penalties]
-    untrained = learner.read(unit, False, 0).training_loss
+    learner, start = training.learner, Snapshot(training.layout.model)
+    untrained = ranks.gathered(learner.learn(None, 0).reading.training_loss, training.layout.device)[0]
     for _ in range(RETRIES):
         loss = training.run(strengths, 1)
         if loss <= untrained + abs(untrained) / 2:
@@ -103,21 +98,17 @@ def _outcome(job: "Job", learner: Learner, strengths: Strengths, settled: bool) 
     penalties = job.penalties
     reading = learner.learn(strengths, len(job.reporter.steps)).reading
     shown = [strength.to(penalties.dtype) for strength in strengths]
-    job.reporter.step(
-        Step(penalties.public(shown), reading.risk, reading.training_loss, reading.terms), penalties.by_name(shown)
-    )
-    status = Status.CONVERGED if settled else Status.NOT_CONVERGED
-    if settled and job.method != "fixed":
-        status = _status(reading)
-    [status] = ranks.gathered(status, learner.layout.device)[:1]
+    step = Step(penalties.public(shown), reading.risk, reading.training_loss, reading.terms)
+    job.reporter.step(step, penalties.by_name(shown))
+    status = Status.NOT_CONVERGED if not settled else Status.CONVERGED if job.method == "fixed" else _status(reading)
     result = Result(
-        strength=penalties.public(shown),
+        strength=step.strength,
         strength_by_name=penalties.by_name(shown),
         risk=reading.risk,
         risk_error=reading.risk_error,
         training_loss=reading.training_loss,
         terms=reading.terms,
-        status=status,
+        status=ranks.gathered(status, learner.layout.device)[0],
         history=tuple(job.reporter.steps),
         curve=(),
         penalised=penalties.parameters,

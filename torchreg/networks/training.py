@@ -22,7 +22,7 @@ from .step_penalty import step_penalty
 RATE = 0.08  # Adam's step is this over the root of a layer's inputs, so that wide layers move their outputs no faster
 NARROW = 64  # inputs; narrower layers get no longer steps
 WARM_UP = 10  # steps
-SMALLEST_BATCH, LARGEST_BATCH, STEPS_PER_EPOCH = 64, 512, 128
+BATCH_SCALE, LARGEST_BATCH = 2, 512  # a minibatch has sqrt(BATCH_SCALE * n) examples
 
 
 class Training:
@@ -33,7 +33,7 @@ class Training:
         if self.held is not None:
             if ranks.count() == 1:
                 ExampleLoss.check_variety(learner.loss, learner.batches.sample_output, self.held.targets)
-            size = min(max(self.source.n // STEPS_PER_EPOCH, SMALLEST_BATCH), LARGEST_BATCH, learner.chunk)
+            size = min(math.sqrt(BATCH_SCALE * self.source.n), LARGEST_BATCH, learner.chunk)
             steps = math.ceil(self.source.n / size)
         else:
             steps = math.ceil(self.source.size / next(iter(learner.batches)).size)
@@ -51,8 +51,8 @@ class Training:
         self.optimizer = torch.optim.Adam(groups, fused=self.layout.device.type in ("cpu", "cuda"))
         self.steps = 0
 
-    def run(self, strengths: Strengths | None, epochs: int, anneal: bool = False) -> float:
-        """Train on. Returns the mean loss of the minibatches."""
+    def run(self, strengths: Strengths | None, epochs: int, phases: tuple[float, float] = (0, 0)) -> float:
+        """Train on, between two `phases` from 0 to 1 of a cosine schedule. Returns the mean loss of the minibatches."""
         penalties, parameters = self.learner.penalties, list(self.layout.trained.values())
         per_example = [(strength / self.source.n).to(penalties.dtype) for strength in strengths or ()]
         penalty = step_penalty(penalties, per_example) if per_example and not ranks.own() else None
@@ -62,7 +62,7 @@ class Training:
             for step, (batch, share) in enumerate(islice(self._minibatches, steps)):
                 self.steps += 1
                 rate = self.rate * min(1, self.steps / WARM_UP)
-                rate *= (1 + math.cos(math.pi * step / steps)) / 2 if anneal else 1
+                rate *= (1 + math.cos(math.pi * (phases[0] + (phases[1] - phases[0]) * step / steps))) / 2
                 for group in self.optimizer.param_groups:
                     group["lr"] = rate / math.sqrt(group["width"])
                 objective = self._mean_loss(batch) * share if share else 0 * parameters[0].sum()
