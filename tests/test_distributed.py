@@ -50,6 +50,7 @@ def smooth():
 
 CASES = {
     "logistic": lambda rows: fitted(wrap("logistic"), make("logistic", N), rows),
+    "offset features": lambda rows: fitted(wrap("ridge"), (make("ridge", N)[0] + 100, make("ridge", N)[1]), rows),
     "softmax": lambda rows: fitted(wrap("softmax"), make("softmax", N), rows),
     "weighted groups": lambda rows: fitted(
         wrap("ridge"), make("ridge", N), rows, groups=torch.arange(N) % 37, sample_weight=torch.arange(N) % 3 + 1

@@ -93,8 +93,9 @@ def solve(job: Job) -> Outcome:
         return fit_network(job)
     if ranks.count() > 1:
         reads_data = job.penalties.term([item.unit() for item in job.penalties]).reads_data
-        shardable = job.method not in PAPER_METHODS and not reads_data
-        problem = sharded_problem(head, loss, job.batches, job.limit) if head and shardable else None
+        problem = None
+        if head is not None and job.method not in PAPER_METHODS and not reads_data:
+            problem = sharded_problem(head, loss, job.batches, job.penalties.mask(), job.limit)
         if problem is None:
             return _on_all_data(job, solve)
     else:

@@ -14,7 +14,7 @@ from . import ranks
 from .data.batches import Batch, Batches
 from .data.tensors import join_rows
 from .problem.affine import AffineMap, read_head
-from .problem.build import _problem
+from .problem.build import bound_problem
 from .problem.designs import SharedDesign
 from .problem.example_loss import LossFunction
 from .problem.features import Features
@@ -52,10 +52,10 @@ class Sharded(Features):
             start += len(chunk)
 
 
-def sharded_problem(head: Head, loss: LossFunction, batches: Batches, limit: int) -> Problem | None:
+def sharded_problem(head: Head, loss: LossFunction, batches: Batches, penalised: Tensor, limit: int) -> Problem | None:
     """None for a head with a row per task or more features than examples, which need all rows at once."""
     device = batches.layout.device
-    local, labels = read_head(head, batches, False, limit)
+    local, labels = read_head(head, batches, penalised, limit)
     design = local.jacobian
     if not isinstance(design, SharedDesign):
         return None
@@ -64,8 +64,9 @@ def sharded_problem(head: Head, loss: LossFunction, batches: Batches, limit: int
         return None
     offset = local.outputs(design.index.new_zeros(batches.layout.size, dtype=torch.float64))
     offsets = torch.cat(ranks.gathered(offset, device))
-    whole = AffineMap(SharedDesign(features, design.index, batches.layout.size), offsets if offsets.any() else None)
-    return _problem(whole, loss, batches, _from_all_ranks(labels, batches), 1e-20 * batches.layout.noise(0))
+    design = SharedDesign(features, design.index, batches.layout.size)
+    whole = AffineMap(design, offsets if offsets.any() else None, local.centre)
+    return bound_problem(whole, loss, batches, _from_all_ranks(labels, batches), 1e-20 * batches.layout.noise(0))
 
 
 def pooled(batches: Batches, inputs: bool = True) -> Batches:

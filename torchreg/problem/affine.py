@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from .. import ranks
 from ..data.batches import Batch, Batches
 from ..data.store import RowStore
 from ..data.tensors import check_finite, join_rows, leaves
@@ -49,9 +50,10 @@ class AffineMap:
         return theta.index_add(0, index[:, -1], -theta[index[:, :-1]] @ self.centre)
 
 
-def read_head(head: Head, batches: Batches, free_bias: bool, limit: int) -> tuple[AffineMap, Batch]:
+def read_head(head: Head, batches: Batches, penalised: Tensor, limit: int) -> tuple[AffineMap, Batch]:
     """One pass over the data. Returns the map and the data's targets, weights and groups."""
     index, size = head.index(), head.layout.size
+    free_bias = head.bias is not None and not penalised[index[:, -1]].any()
     store, centre = RowStore(limit / 8), None
     whole: list[Tensor] = []  # sparse and per-task features are used whole
     others, seen = [], 0
@@ -64,7 +66,7 @@ def read_head(head: Head, batches: Batches, free_bias: bool, limit: int) -> tupl
             whole.append(matrix)
             continue
         if not store.rows:
-            centre = _centre(matrix) if free_bias else None
+            centre = ranks.gathered(_centre(matrix), matrix.device)[0] if free_bias else None  # one for all ranks
             # Tall float32 data stays float32. The dual form's differences of products need float64.
             tall = matrix.numel() > SMALL and (batches.whole is None or len(matrix) > 4 * matrix.shape[1])
             dtype = torch.promote_types(matrix.dtype, torch.float32) if tall else torch.float64

@@ -21,8 +21,7 @@ from .problem import OutputMap, Problem
 def head_problem(head: Head, loss: LossFunction, batches: Batches, penalised: Tensor, limit: int) -> Problem:
     """`penalised` marks the parameters that a regularizer reads."""
     index = head.index()
-    free_bias = head.bias is not None and not penalised[index[:, -1]].any()
-    output_map, labels = read_head(head, batches, free_bias, limit)
+    output_map, labels = read_head(head, batches, penalised, limit)
     # Starting from zero makes the result independent of the initial weights. Penalties written with a
     # norm have no second derivative at exactly zero.
     start = head.layout.read().index_put_((index,), 1e-20 * (2 + index.double().sin()))
