@@ -6,7 +6,7 @@ import pytest
 import scipy.sparse
 import torch
 import torch.nn.functional as F
-from helpers import flat, make, objective_gradient, wrap
+from helpers import brute_force_risk, flat, make, objective_gradient, wrap
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, Subset, SubsetRandomSampler, TensorDataset
 
@@ -289,3 +289,47 @@ def test_a_frozen_backbone_runs_in_eval_mode_and_gets_its_modes_back():
     assert not backbone[1].running_mean.any()
     assert (result.path, result.penalised) == ("affine", ("1.weight",))
     assert result.risk == pytest.approx(wrap("softmax", 7).fit((backbone.eval()(x), y)).risk, rel=1e-8)
+
+
+def test_a_model_that_squeezes_a_last_batch_of_one():
+    class Squeezing(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).squeeze()
+
+    for kind, outputs in (("ridge", 1), ("softmax", 3)):
+        data = make(kind)
+        reg = Regularized(Squeezing(5, outputs).double(), wrap(kind).loss)
+        assert reg.fit(DataLoader(TensorDataset(*data), 79)).risk == pytest.approx(wrap(kind).fit(data).risk)
+
+
+def test_a_loss_function_that_only_takes_probabilities():
+    data = make("logistic", 200, signal=4)
+    model = nn.Sequential(nn.Linear(5, 1), nn.Sigmoid()).double()
+    reg = Regularized(model, lambda chance, y: F.binary_cross_entropy(chance[:, 0], y, reduction="none"))
+    exact = wrap("logistic", strength=reg.fit(data).strength).fit(data, method="fixed")
+    assert exact.risk < 1.01 * wrap("logistic").fit(data).risk
+
+
+def test_a_model_that_gives_its_own_loss_needs_no_targets():
+    class Density(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.mean = nn.Parameter(torch.zeros(10).double())
+
+        def forward(self, x):
+            return (x - self.mean).square().sum(1) / 2
+
+    x = torch.randn(400, 10).double() + 0.3
+    reg = Regularized(Density(), lambda output, _: output, unpack=lambda batch: (batch[0], None))
+    strength = reg.fit((x,)).strength
+    assert float(strength) == pytest.approx(float(x.var(0).sum() / x.mean(0).square().sum()), rel=0.1)  # James-Stein
+    torch.testing.assert_close(reg.model.mean.detach(), x.sum(0) / (400 + strength))
+
+
+def test_no_penalty_on_wide_data_gives_the_least_norm_fit():
+    x, y = make("ridge", 12, 30)
+    reg = wrap("ridge", 30, strength=0.0)
+    result = reg.fit((x, y), method="fixed")
+    torch.testing.assert_close(flat(reg)[:30], torch.linalg.pinv(x - x.mean(0), rtol=1e-10) @ y)
+    assert result.strength == 0
+    assert result.risk == pytest.approx(brute_force_risk("ridge", x, y, 1e-6), rel=1e-3)

@@ -27,10 +27,11 @@ class CoupledForm(Form):
         if self._gram is None or not reusable:
             self._hessian, self._gram = hessian, point.design.gram(hessian)
         matrix = _without_softmax_shift(penalty.added_to(self._gram), point)
-        bend = None if purpose is Purpose.STEP else point.problem.map.bend(point.theta, point.gradient)
+        flat = point.is_flat
+        bend = None if purpose is Purpose.STEP and not flat else point.problem.map.bend(point.theta, point.gradient)
         if bend is not None:
             factor = Factor(matrix + bend)
-            if not factor.indefinite:
+            if flat or not factor.indefinite:
                 return Coupled(factor, point, hessian, term, "exact Hessian")
         factor = Factor(matrix)
         name = "exact Hessian" if point.problem.map.affine else "Gauss-Newton"

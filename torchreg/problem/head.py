@@ -55,7 +55,7 @@ class Head:
         for batch in batches:
             for chunk in batch.split(rows):
                 with _recorded(self.module) as calls:
-                    offset = self.link.natural(flatten_outputs(forward(zeroed, chunk.args, chunk.kwargs)))
+                    offset = self.link.natural(flatten_outputs(forward(zeroed, chunk.args, chunk.kwargs), chunk.size))
                 yield chunk, HeadInput(*calls[0], offset)
 
 

@@ -47,9 +47,9 @@ class Losses:
         return derivative * self.weights.view(-1, *[1] * (derivative.ndim - 1))
 
 
-def flatten_outputs(output: Any) -> Tensor:
-    """The model's output, a tensor or several, as one (n, K) matrix."""
-    parts = [part.reshape(len(part), -1) for part in leaves(output)]
+def flatten_outputs(output: Any, rows: int | None = None) -> Tensor:
+    """The model's output, a tensor or several, as one (n, K) matrix. Give `rows` if a lone row may be squeezed."""
+    parts = [part.reshape(rows or len(part), -1) for part in leaves(output)]
     return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
 
@@ -87,7 +87,12 @@ def bind_loss(loss: ExampleLoss, output: Any, targets: Any, weights: Tensor | No
     sample_targets = take_rows(targets, slice(len(sample)))
     losses = Losses(Autodiff(function, sample, sample_targets), targets, weights)
     if not hasattr(loss.function, "reduction"):
-        _check_curvature(losses.rows(slice(len(sample))), sample)
+        try:
+            cornered = _is_cornered(losses.rows(slice(len(sample))), sample)
+        except (RuntimeError, ValueError):  # it refuses some outputs, as no piecewise linear loss does
+            cornered = False
+        if cornered:
+            raise InputError(f"The loss has no curvature in the model's output. {STAND_INS}")
     return losses
 
 
@@ -104,8 +109,8 @@ def _closed_form(loss: ExampleLoss, output: Any, targets: Any) -> Family | None:
     return None
 
 
-def _check_curvature(losses: Losses, sample: Tensor) -> None:
-    """A piecewise linear loss has slope but no curvature, near its targets and at every scale."""
+def _is_cornered(losses: Losses, sample: Tensor) -> bool:
+    """Whether the slope changes without any curvature. A plainly linear loss is smooth: its model has the bend."""
     noise = seeded_normal(sample.shape, 0, sample.device)
     centres = [sample, torch.zeros_like(sample)]
     if isinstance(losses.targets, Tensor) and losses.targets.numel() == sample.numel():
@@ -113,14 +118,16 @@ def _check_curvature(losses: Losses, sample: Tensor) -> None:
     family, targets = losses.family, losses.targets
     for scale in (1, 1e-2, 1e-5, 1e2):
         if any(family.curvature(centre + scale * noise, targets).nan_to_num().any() for centre in centres):
-            return
+            return False
     # A narrow rounded corner can slip between those probes, but not past bisection on the slope.
     low, high = sample - 1e9 * noise, sample + 1e9 * noise
     start = family.gradient(low, targets)
+    if start.equal(family.gradient(high, targets)):
+        return False
     for _ in range(90):
         middle = (low + high) / 2
         if family.curvature(middle, targets).nan_to_num().any():
-            return
+            return False
         unchanged = (family.gradient(middle, targets) == start).all(1, keepdim=True)
         low, high = middle.where(unchanged, low), high.where(unchanged, middle)
-    raise InputError(f"The loss has no curvature in the model's output. {STAND_INS}")
+    return True

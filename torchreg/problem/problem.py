@@ -1,5 +1,6 @@
 """A model on a data set, and a point in its parameter space."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Protocol
@@ -81,6 +82,13 @@ class Point:
         """The curvature of a parabola with the losses' typical value and slope."""
         return (self.gradient.square().mean() / self.values.abs().mean()).nan_to_num(1.0, 1.0)
 
+    @property
+    def is_flat(self) -> bool:
+        """Whether the loss is linear in the outputs here, so that Gauss-Newton would see no curvature at all."""
+        return isinstance(self.problem.losses.family, Autodiff) and bool(
+            self.curvature.mean() < 1e-3 * self.curvature_unit
+        )
+
     @cached_property
     def hessian(self) -> Tensor:
         """W as designs take it: (n, K) if the loss is separable, else (n, K, K)."""
@@ -95,6 +103,17 @@ class Point:
     @cached_property
     def design(self) -> Design:
         return self.problem.map.design(self.theta)
+
+    def shifted(self, shifts: Tensor) -> "Point":
+        """Other outputs for the same parameters. If they leave the loss's domain, as a probability can, they are
+        held to the range of the present ones."""
+        point = Point(self.problem, self.theta, self.outputs + shifts)
+        if not isinstance(self.problem.losses.family, Autodiff):
+            return point
+        with suppress(RuntimeError, ValueError):
+            if not point.values.isnan().any():
+                return point
+        return Point(self.problem, self.theta, point.outputs.clamp(*self.outputs.aminmax(dim=0)))
 
     def stepped(self, step: Tensor, change: Tensor | None = None) -> "Point":
         """The point at `theta + step`. An affine model adds `change`, J step, to the outputs."""

@@ -10,10 +10,12 @@ from ..data.batches import Batches
 from ..errors import InputError
 from ..layout import Layout
 from .base import Penalty, Regularizer
+from .hessian import PenaltyHessian
 from .patterns import suggestion
-from .terms import Differentiated, Term
+from .terms import Differentiated, Quadratic, Term
 
 PenaltyFunction = Callable[[dict[str, Tensor]], Tensor]
+MOST_DENSE = 3000  # parameters up to which a constant Hessian is formed once and kept
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class CustomPenalty(Penalty):
     def __init__(self, function: PenaltyFunction, layout: Layout) -> None:
         super().__init__(layout, ())
         self.function, self.separable = function, False
+        self.constant_hessian: PenaltyHessian | None = None
         self.frozen = {name: value for name, value in layout.model.named_parameters() if not value.requires_grad}
         self._dtype = torch.float64
         try:
@@ -43,6 +46,8 @@ class CustomPenalty(Penalty):
         return strength * self.function(self.frozen | dict(parameters)).reshape(())
 
     def term(self, strength: Tensor) -> Term:
+        if self.constant_hessian is not None:
+            return Quadratic(self.constant_hessian * strength)
         return self._term(strength, self.separable)
 
     def prepare(self, batches: Batches) -> None:
@@ -62,6 +67,15 @@ class CustomPenalty(Penalty):
                 )
         along_first, along_second = term.product(at, first), term.product(at, second)
         self.separable = torch.allclose(along_first * second, along_second * first, rtol=1e-5, atol=0)
+        # A quadratic form's gradient is its one Hessian times the point, at any scale.
+        quadratic = all(
+            (term.gradient(size * first) - size * along_first).norm() <= 1e-12 * size * along_first.norm()
+            for size in (1e-3, 1e3)
+        )
+        affordable = self.separable or self.layout.size <= MOST_DENSE
+        self.constant_hessian = (
+            self._term(self.unit(), self.separable).hessian(at) if quadratic and affordable else None
+        )
 
     def _term(self, strength: Tensor, separable: bool) -> Differentiated:
         def function(theta: Tensor) -> Tensor:

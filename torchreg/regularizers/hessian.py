@@ -28,6 +28,10 @@ class PenaltyHessian:
     def __add__(self, other: "PenaltyHessian") -> "PenaltyHessian":
         return PenaltyHessian(self.base + other.base, self.couplings + other.couplings)
 
+    def __mul__(self, factor: Tensor) -> "PenaltyHessian":
+        couplings = tuple(Coupling(index, factor * matrix) for index, matrix in self.couplings)
+        return PenaltyHessian(factor * self.base, couplings)
+
     def __matmul__(self, vector: Tensor) -> Tensor:
         product = self.base * vector
         for index, matrix in self.couplings:

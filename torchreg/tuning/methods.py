@@ -64,8 +64,13 @@ def _tune(search: Search, strengths: Strengths, spread: list[float]) -> tuple[Tr
 
 def fixed(problem: Problem, penalties: Penalties, strengths: Strengths, reporter: Reporter, limit: int) -> Outcome:
     start = starting_point(problem)
-    search = Search(choose_scorer(start, penalties, strengths, limit, once=True), penalties, start, reporter)
-    return conclude(search, search.evaluate(strengths, None), Status.CONVERGED, "fixed")
+    # Without a penalty, more parameters than outputs have many perfect fits or none. Take the limit of weak ones.
+    limiting = len(start.theta) >= start.outputs.numel() and not penalties.pack(strengths).any()
+    used = penalties.scaled(starting_strengths(start, penalties)[0], 1e-9) if limiting else strengths
+    search = Search(choose_scorer(start, penalties, used, limit, once=True), penalties, start, reporter)
+    trial = search.evaluate(used, None)
+    exists = not limiting or trial.point.curvature.equal(start.curvature)
+    return conclude(search, trial, Status.CONVERGED if exists else Status.NOT_CONVERGED, "fixed", strengths)
 
 
 def starting_point(problem: Problem) -> Point:
@@ -91,7 +96,7 @@ def choose_scorer(start: Point, penalties: Penalties, strengths: Strengths, limi
     return Folds(start, penalties, term, limit, folds, 1 if once else math.ceil(ENOUGH_HELD_OUT * folds / n))
 
 
-def conclude(search: Search, trial: Trial, status: Status, method: str) -> Outcome:
+def conclude(search: Search, trial: Trial, status: Status, method: str, given: Strengths | None = None) -> Outcome:
     if not math.isfinite(trial.risk):
         raise FitError("The fit diverged: its estimated risk is not finite at any strength. Rescale the inputs.")
     if search.reporter.writer is not None and search.reporter.steps[-1].risk != trial.risk:
@@ -102,7 +107,7 @@ def conclude(search: Search, trial: Trial, status: Status, method: str) -> Outco
     return outcome(
         point,
         search.penalties,
-        trial.strengths,
+        given or trial.strengths,
         search.reporter,
         risk=trial.risk,
         risk_error=trial.risk_error,

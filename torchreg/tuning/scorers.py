@@ -98,7 +98,7 @@ class OneStep(Scorer):
         term = self.penalties.term(strengths)
         point, converged = refit(near.point if near else self.start, term, self.form)
         curvature = self.form(point, term, Purpose.SCAN if scan else Purpose.SCORE)
-        left_out = Point(point.problem, point.theta, point.outputs + curvature.shifts())
+        left_out = point.shifted(curvature.shifts())
         risk, error, training_loss = summarise(left_out.values, point.values.mean(), point.problem.groups)
         self._latest = curvature
         return Trial(strengths, point, curvature, left_out, converged, risk, error, training_loss)
@@ -130,8 +130,7 @@ class OneStep(Scorer):
         return self._score(trial.point, self.penalties.term(trial.strengths))
 
     def _score(self, point: Point, term: Term) -> Tensor:
-        shifts = self.form(point, term, Purpose.SCORE).shifts()
-        return point.problem.losses.values(point.outputs + shifts).mean()
+        return point.shifted(self.form(point, term, Purpose.SCORE).shifts()).values.mean()
 
 
 class _WithLeavingOf(Term):

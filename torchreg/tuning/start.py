@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from ..problem.designs import HeadDesign, SharedDesign
-from ..problem.families import Autodiff
 from ..problem.problem import Point
 from ..regularizers.penalties import Penalties
 
@@ -20,9 +19,7 @@ def starting_strengths(start: Point, penalties: Penalties) -> tuple[list[Tensor]
     for ridge regression when signal and noise are equal.
     """
     problem = start.problem
-    curvature = start.curvature
-    if isinstance(problem.losses.family, Autodiff) and curvature.mean() < 1e-3 * start.curvature_unit:
-        curvature = start.curvature_unit.expand_as(curvature)  # a robust loss, far from its targets
+    curvature = start.curvature_unit.expand_as(start.curvature) if start.is_flat else start.curvature
     data = start.design.diagonal(curvature)
     outputs = len(start.design.index) if isinstance(start.design, HeadDesign) else 1
     sharing = problem.n if isinstance(start.design, SharedDesign) else problem.n / outputs
