@@ -164,8 +164,8 @@ def test_float32_products_and_a_reused_basis_give_the_float64_answer(kind, n, d,
     data = make(kind, n, d, signal=4)
     fast = wrap(kind, d, dtype=dtype)
     result = fast.fit(data)
-    for module in (primal, dual):
-        monkeypatch.setattr(module, "FAST_FROM", np.inf)
+    for threshold in ("FAST_FROM", "FAST_QUADRATIC_FROM"):
+        monkeypatch.setattr(choose, threshold, np.inf)
     exact = wrap(kind, d, strength=result.strength)
     assert exact.fit(data, method="fixed").risk == pytest.approx(result.risk, rel=5e-5)
     torch.testing.assert_close(flat(fast).double(), flat(exact), rtol=0, atol=1e-4)

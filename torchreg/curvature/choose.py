@@ -17,6 +17,7 @@ CHEAP_TASKS = 2e7  # up to which one small matrix beats the many calls that task
 MOST_COUPLING = 3e10  # when there is no other exact form
 MOST_BLOCKS = 1e10  # for several wide blocks; past it, a few well-preconditioned fits are faster
 LARGEST_SIDE, LARGEST_SPARSE_SIDE, NARROW_SIDE = 5000, 500, 200
+FAST_FROM, FAST_QUADRATIC_FROM = 5e6, 1e8  # multiplications in a Gram matrix
 MOST_FREE_COLUMNS = 0.1  # of the rows, in the dual
 
 
@@ -74,10 +75,14 @@ def _blocks(design: SharedDesign, point: Point, term: Term, limit: int) -> Outpu
         return None
     if distinct > 1 and cost > MOST_BLOCKS * (10 if dual else 1) and side > NARROW_SIDE:
         return None
-    gram = RowGram(features)
-    makers: list[BlockMaker] = [Dual(gram) if dual else Primal(features, limit / 8 / distinct) for _ in range(count)]
+    # Float32 products pay early, but a quadratic loss has an exact score, which keeps its digits for longer.
+    fast = n * columns * side > (FAST_QUADRATIC_FROM if moved.equal(point.curvature) else FAST_FROM)
+    gram = RowGram(features, fast)
+    makers: list[BlockMaker] = [
+        Dual(gram) if dual else Primal(features, limit / 8 / distinct, fast) for _ in range(count)
+    ]
     patience = patience_for(distinct * n**3 / 3 if dual else cost, n * columns)
-    return OutputsForm(makers, cost, patience if separable else max(patience, 15))
+    return OutputsForm(makers, cost, patience if separable else max(patience, 15), drifts=fast and not dual)
 
 
 def _tasks(design: HeadDesign, point: Point, term: Term, limit: int) -> TasksForm | None:

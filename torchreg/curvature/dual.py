@@ -14,7 +14,7 @@ from torch import Tensor
 from ..problem.features import Features
 from .base import Purpose
 from .block import Block, multiple_of, span_of
-from .factor import FAST_FROM, FAST_PIVOT, Factor
+from .factor import FAST_PIVOT, Factor
 
 LEAST_WEIGHT = 1e-10  # of the largest; leverage is divided by w
 
@@ -22,9 +22,9 @@ LEAST_WEIGHT = 1e-10  # of the largest; leverage is divided by w
 class RowGram:
     """G for one shape of penalty, which every output and strength can share."""
 
-    def __init__(self, features: Features) -> None:
+    def __init__(self, features: Features, fast: bool = False) -> None:
         self.features = features
-        self.fast = features.rows**2 * features.columns > FAST_FROM and features.columns > 4 * features.rows
+        self.fast = fast and features.columns > 4 * features.rows
         self._penalty: Tensor | None = None
 
     def use_float64(self) -> None:

@@ -10,16 +10,15 @@ from ..problem.problem import Point
 from ..regularizers.terms import Term
 from .base import Curvature, Form, Purpose
 from .block import Block
-from .factor import FAST_FROM
 from .leave_out import group_shifts, scalar_shifts
 
 BlockMaker = Callable[[Tensor, Tensor, Purpose], Block]
 
 
 class OutputsForm(Form):
-    def __init__(self, makers: list[BlockMaker], cost: float, patience: int) -> None:
+    def __init__(self, makers: list[BlockMaker], cost: float, patience: int, drifts: bool = False) -> None:
         self.makers, self.cost, self.patience = makers, cost, patience
-        self.drifts = cost > FAST_FROM
+        self.drifts = drifts
 
     def __call__(self, point: Point, term: Term, purpose: Purpose) -> Curvature:
         assert isinstance(point.design, SharedDesign)

@@ -10,9 +10,10 @@ from ..data.store import RowStore
 from ..problem.features import Features
 from .base import Purpose
 from .block import Block, multiple_of, span_of
-from .factor import FAST_FROM, FAST_PIVOT, Factor
+from .factor import FAST_PIVOT, Factor
 
 FAST_LEVERAGE = 0.99  # nearer to 1, the difference from 1 needs float64
+DRIFT_LEVERAGE = 0.5  # a row with more turns the eigenvectors by itself
 STEP_DRIFT, SCORE_DRIFT = 0.5, 0.15
 
 
@@ -23,10 +24,11 @@ class Primal:
     diagonal in the old basis costs O(nD) where a new factorization costs O(nD^2).
     """
 
-    def __init__(self, features: Features, budget: float) -> None:
+    def __init__(self, features: Features, budget: float, fast: bool = False) -> None:
+        """`fast` allows float32 products, and `budget` is the memory for the turned features."""
         self.features, self.budget = features, budget
         rows, columns = features.rows, features.columns
-        self.fast = rows * columns**2 > FAST_FROM and rows > 4 * columns and not features.sparse
+        self.fast = fast and rows > 4 * columns and not features.sparse
         self._may_drift = self.fast and rows > 10 * columns
         self._weights: Tensor | None = None
         self._gram: Tensor | None = None
@@ -46,10 +48,12 @@ class Primal:
         else:
             self._basis = Basis(self.features, cholesky, weights, penalty, self.fast, self.budget)
             block = Spectral(self._basis, self._basis.data_curvature, 1.0)
-        if self.fast and purpose is not Purpose.STEP and (block.leverage() * weights).max() > FAST_LEVERAGE:
-            self._use_float64()
-            self._may_drift = False
-            return self(weights, penalty, purpose)
+        if purpose is not Purpose.STEP and (self.fast or self._may_drift):
+            highest = float((block.leverage() * weights).max())
+            self._may_drift &= highest < DRIFT_LEVERAGE
+            if self.fast and highest > FAST_LEVERAGE:
+                self._use_float64()
+                return self(weights, penalty, purpose)
         return block
 
     def _factor(self, weights: Tensor, penalty: Tensor, purpose: Purpose) -> Factor:

@@ -10,6 +10,7 @@ from ..memory import require
 from .affine import AffineMap, read_head
 from .designs import SharedDesign
 from .example_loss import ExampleLoss, LossFunction
+from .families import Poisson
 from .features import Dense
 from .general import GeneralMap
 from .head import Head
@@ -25,7 +26,11 @@ def head_problem(head: Head, loss: LossFunction, batches: Batches, penalised: Te
     # Starting from zero makes the result independent of the initial weights. Penalties written with a
     # norm have no second derivative at exactly zero.
     start = head.layout.read().index_put_((index,), 1e-20 * (2 + index.double().sin()))
-    return bound_problem(output_map, loss, batches, labels, start)
+    problem = bound_problem(output_map, loss, batches, labels, start)
+    if head.bias and isinstance(problem.losses.family, Poisson) and output_map.offset is None:
+        # Newton's method needs a step for each factor e between the start and the mean count.
+        start[index[:, -1]] = problem.losses.targets.mean().log()
+    return problem
 
 
 def general_problem(loss: LossFunction, link: Link, batches: Batches, limit: int) -> Problem:
