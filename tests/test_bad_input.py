@@ -34,6 +34,8 @@ BAD_DATA = {
     "one class": ((X, Y * 0), "only one class"),
     "signed labels": ((X, 2 * Y - 1), "out of range"),
     "text": ((X, np.array(["yes", "no"] * 40)), "not real numbers"),
+    "masked": ((np.ma.masked_greater(X.numpy(), 1), Y), "NaN in row"),
+    "complex": ((X.cfloat(), Y), "complex"),
     "no target": ((X,), "unpack="),
     "bare tensor": (X, "Pass a tuple"),
     "other device": ((X.to("meta"), Y), "device"),
@@ -69,12 +71,19 @@ def test_labels_out_of_range(kind, label):
         ({"sample_weight": 0 * Y}, "zero weight"),
         ({"sample_weight": Y}, "only one class"),
         ({"groups": [0] * 80}, "two groups"),
+        ({"groups": [np.nan] * 5 + [1] * 75}, "missing ids"),
+        ({"writer": "runs"}, "SummaryWriter"),
         ({"groups": [0, 1]}, "differ in length"),
     ],
 )
 def test_bad_options(options, message):
     with pytest.raises(TorchregError, match=message):
         wrap("logistic").fit((X, Y), **options)
+
+
+def test_one_weighted_row_is_too_few():
+    with pytest.raises(TorchregError, match="at least two examples"):
+        wrap("ridge").fit((X, Y), sample_weight=[0] * 79 + [1])
 
 
 def test_an_array_of_groups_cannot_follow_a_loader():
@@ -128,7 +137,7 @@ def test_bad_regularizers(regularizer, message):
         wrap("logistic", regularizer=regularizer).fit((X, Y))
 
 
-@pytest.mark.parametrize("strength", [-1.0, np.nan, np.inf, [1.0, 2.0], {"l3": 1.0}])
+@pytest.mark.parametrize("strength", [-1.0, np.nan, np.inf, [1.0, 2.0], {"l3": 1.0}, "auto"])
 def test_bad_strengths(strength):
     with pytest.raises(TorchregError, match="strength"):
         wrap("logistic", strength=strength)

@@ -45,6 +45,7 @@ FORMS = {
     "boolean target": lambda x, y: (x, y.bool()),
     "float32 target": lambda x, y: (x, y.float()),
     "numpy": lambda x, y: (x.numpy(), y.numpy()),
+    "big-endian": lambda x, y: (x.numpy().astype(">f8"), y.numpy().astype(">i4")),
     "reversed view": lambda x, y: (x.numpy()[::-1], y.numpy()[::-1]),
     "pandas": lambda x, y: (pd.DataFrame(x.numpy()), pd.Series(y.numpy()).astype("Int64")),
     "python lists": lambda x, y: (x.tolist(), y.tolist()),

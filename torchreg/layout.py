@@ -31,6 +31,8 @@ class Layout:
         self.trained = {name: parameter for name, parameter in named.items() if parameter.requires_grad}
         if not self.trained:
             raise InputError("The model has no trainable parameter. Set requires_grad=True on at least one.")
+        if any(parameter.is_inference() for parameter in self.trained.values()):
+            raise InputError("The model was built under inference_mode, so it cannot be trained. Build it outside.")
         devices = {parameter.device for parameter in named.values()}
         if len(devices) > 1:
             raise InputError(

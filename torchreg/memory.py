@@ -1,8 +1,10 @@
 """The working-memory limit that decides between curvature forms."""
 
+import math
+
 import torch
 
-from .errors import MemoryLimitError
+from .errors import InputError, MemoryLimitError
 
 CPU_LIMIT = 2**31
 CUDA_SHARE = 0.5  # of the memory that is free when the fit starts
@@ -13,6 +15,14 @@ def default_limit(device: torch.device) -> int:
     if device.type == "cuda":
         return int(CUDA_SHARE * torch.cuda.mem_get_info(device)[0])
     return CPU_LIMIT
+
+
+def checked_limit(limit: object, device: torch.device) -> int:
+    if limit is None:
+        return default_limit(device)
+    if not isinstance(limit, int | float) or not 0 < limit < math.inf:
+        raise InputError(f"memory_limit must be a positive number of bytes, such as 2**30; got {limit!r}.")
+    return int(limit)
 
 
 def require(needed: float, limit: int, what: str, advice: str) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .errors import InputError
 from .result import Result, Step
 
 QUIET_SECONDS = 2.0
@@ -20,6 +21,8 @@ class Reporter:
     """`writer` is a `SummaryWriter`. With `progress=None`, a bar appears on a terminal once a fit is slow."""
 
     def __init__(self, writer: Any = None, progress: bool | None = None) -> None:
+        if writer is not None and not hasattr(writer, "add_scalar"):
+            raise InputError(f"writer= must be a SummaryWriter, not a {type(writer).__name__}.")
         self.writer, self.progress = writer, progress
         self.steps: list[Step] = []
         self._started = time.monotonic()

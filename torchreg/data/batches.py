@@ -237,6 +237,8 @@ class Batches:
 
     def _groups(self, values: Any) -> Tensor:
         labels: Sequence[Any] = values.tolist() if hasattr(values, "tolist") else list(values)
+        if any(label is None or str(label) in ("nan", "<NA>", "NaT") for label in labels):
+            raise InputError("groups has missing ids. Give each such row an id of its own.")
         ids = [self._group_ids.setdefault(str(label), len(self._group_ids)) for label in labels]
         return torch.tensor(ids, device=self.layout.device, dtype=torch.long)
 

@@ -18,6 +18,8 @@ def is_array(value: Any) -> bool:
 def as_tensor(value: Any) -> Tensor:
     """Share memory where possible. Sparse input becomes COO, the layout whose rows can be selected."""
     if isinstance(value, Tensor):
+        if value.is_complex():
+            raise InputError("The data is complex. Pass its real and imaginary parts as columns.")
         value = value.detach()
         return value if value.layout == torch.strided else value.to_sparse().coalesce()
     if hasattr(value, "tocoo"):
@@ -28,6 +30,8 @@ def as_tensor(value: Any) -> Tensor:
         return torch.sparse_coo_tensor(
             where, values, coo.shape, device=values.device, check_invariants=False, is_coalesced=True
         )
+    if np.ma.isMaskedArray(value) and value.mask.any():
+        value = value.astype(float).filled(np.nan)
     array = np.asarray(value)
     if array.dtype.kind not in "biuf":
         try:
@@ -37,6 +41,8 @@ def as_tensor(value: Any) -> Tensor:
                 f"The data holds values that are not real numbers ({error}). "
                 "Encode text as numbers, and fill or drop missing values."
             ) from error
+    if not array.dtype.isnative or array.dtype.itemsize > 8:
+        array = array.astype(np.float64 if array.dtype.kind == "f" else np.int64)
     if min(array.strides, default=0) < 0 or not array.flags.writeable:
         array = array.copy(order="K")
     return torch.from_numpy(array)

@@ -96,6 +96,8 @@ class Penalties:
 
     def parse(self, given: Any) -> list[Tensor]:
         """Strengths from one number for all, or from the form of `public` or `by_name`."""
+        if isinstance(given, str):
+            raise InputError(f"A strength is a number, not {given!r}. Leave it out to have it learned.")
         if isinstance(given, Mapping):
             values = self._from_names(given)
         else:

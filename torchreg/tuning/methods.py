@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from ..curvature.choose import choose_form
@@ -31,7 +32,9 @@ class Outcome:
 
 
 def auto(problem: Problem, penalties: Penalties, reporter: Reporter, limit: int) -> Outcome:
-    if (problem.n if problem.groups is None else int(problem.groups.max()) + 1) < 2:
+    units = torch.arange(problem.n, device=problem.start.device) if problem.groups is None else problem.groups
+    counted = units if problem.losses.weights is None else units[problem.losses.weights > 0]
+    if counted.min() == counted.max():
         raise InputError("Learning a strength takes at least two examples, or two groups if groups= is given.")
     start = starting_point(problem)
     strengths, spread = starting_strengths(start, penalties)
