@@ -68,7 +68,7 @@ def stop_early(
     """Run full-batch gradient descent from the model's weights, and leave it at the step of least estimated risk.
 
     Args:
-        learning_rate: On the mean loss. By default 1 over the Hessian's largest eigenvalue at the start.
+        learning_rate: On the mean loss. By default 1 over the largest curvature at the start.
         max_steps: If the risk is still falling there, the status is "not converged".
         folds: The number of shadow runs. As many as there are rows gives leave-one-out.
 
