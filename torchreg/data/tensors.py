@@ -31,7 +31,7 @@ def as_tensor(value: Any) -> Tensor:
             where, values, coo.shape, device=values.device, check_invariants=False, is_coalesced=True
         )
     if np.ma.isMaskedArray(value) and value.mask.any():
-        value = value.astype(float).filled(np.nan)
+        value = np.ma.filled(value.astype(float), np.nan)
     array = np.asarray(value)
     if array.dtype.kind not in "biuf":
         try:
