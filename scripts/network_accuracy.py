@@ -76,7 +76,7 @@ def main() -> None:
 
 
 def print_row(name: str, ratios: pd.Series) -> None:
-    print(f"| {name} |", " | ".join("" if pd.isna(ratio) else f"{ratio:.3g}" for ratio in ratios), "|", flush=True)
+    print(f"| {name} |", " | ".join("" if pd.isna(ratio) else f"{ratio:.3f}" for ratio in ratios), "|", flush=True)
 
 
 if __name__ == "__main__":

@@ -146,6 +146,12 @@ def test_small_smooth_models_keep_their_exact_fit():
     assert torchreg.Regularized(smooth, nn.MSELoss()).fit(TRAIN).path == "general"
 
 
+def test_targets_far_from_zero():
+    reg = torchreg.Regularized(mlp(), nn.MSELoss())
+    reg.fit((TRAIN[0], TRAIN[1] + 1000))
+    assert F.mse_loss(reg(TEST[0]), TEST[1] + 1000) < 1.6 * NOISE
+
+
 def test_pure_noise_is_not_fitted():
     reg = torchreg.Regularized(mlp(), nn.MSELoss())
     reg.fit((TRAIN[0], torch.randn(150)))

@@ -79,8 +79,7 @@ class Regularized(nn.Module):
     def penalties(self) -> Penalties:
         """The regularizer, bound anew whenever the model's trained parameters have changed or moved."""
         bound: Penalties | None = self.__dict__["_penalties"]
-        state = [(id(p), p.shape, p.device, p.dtype) for p in self.model.parameters() if p.requires_grad]
-        state.append(self.__dict__["regularizer"])
+        state = _describe_trained(self._modules["model"], [self.__dict__["regularizer"]])
         if bound is None or state != self.__dict__["_bound_to"]:
             bound = Penalties(self.__dict__["regularizer"], Layout(self.model))
             for penalty, seen in zip(bound, self._data_seen(), strict=False):
@@ -265,3 +264,14 @@ class Regularized(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         unbound = {"_penalties": None, "_bound_to": None, "_step_penalty": None}
         return {**super().__getstate__(), **unbound, "_seen": self._data_seen()}
+
+
+def _describe_trained(module: Any, found: list[Any]) -> list[Any]:
+    """`penalty` asks at every step, and this walk is several times faster than `module.parameters()`."""
+    for parameter in module._parameters.values():
+        if parameter is not None and parameter.requires_grad:
+            found.append((id(parameter), parameter.shape, parameter.device, parameter.dtype))
+    for child in module._modules.values():
+        if child is not None:
+            _describe_trained(child, found)
+    return found

@@ -131,7 +131,7 @@ TASKS: dict[str, tuple[Callable[[Path, int], Task], int]] = {
             "news20_w100": 10,
         }.items()
     },
-    "CNN digits": (partial(digits, nn.Identity, default_collate), 40),
+    "CNN digits": (partial(digits, nn.Identity, default_collate), 80),  # doubling still gains more
     "CNN digits, batch norm, augmented": (partial(digits, nn.BatchNorm2d, shifted), 40),
     "transformer mhc1": (peptides, 10),
 }

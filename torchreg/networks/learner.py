@@ -45,6 +45,7 @@ class Learner:
         self.layout, self.source = batches.layout, Source(batches)
         self.loss = SampledLoss(loss, to_dtype(batches.sample_output, torch.float64), batches.sample.targets)
         inputs, outputs, activations = _bytes_per_example(batches)
+        self.optimism = 0.0  # at the latest reading
         self.chunk = max(2, int(limit / 4 / activations))
         fitting = int(limit / 2 / (inputs + OUTPUT_COPIES * outputs + min(activations, 8 * self.layout.size)))
         useful = min(max(self.source.n // EXAMPLES_PER_ROW, USUAL_ROWS), MOST_ROWS)
@@ -58,6 +59,7 @@ class Learner:
             current = [strength if strength.ndim == 2 else strength.clamp(min=RANGE[0]) for strength in strengths]
         reading = self._read(current, active, seed)
         learned = [_stepped(now, wanted, active) for now, wanted in zip(current, reading.wanted, strict=True)]
+        self.optimism = ranks.gathered(reading.risk - reading.training_loss, self.layout.device)[0]
         ranks.copy_from_first(learned)  # batch statistics and rounding differ between ranks
         shown = self.penalties.public(learned).to(self.penalties.dtype)
         return Lesson(learned, reading, Step(shown, reading.risk, reading.training_loss, reading.terms))

@@ -11,6 +11,7 @@ from ..regularizers.penalties import Strengths
 from ..result import Result, Status, Step
 from ..tuning.methods import Outcome
 from .balance import Reading
+from .intercept import centre_outputs
 from .learner import Learner
 from .training import Training
 
@@ -23,7 +24,7 @@ Learn = Callable[[Strengths | None], Strengths]
 
 PILOT_FRACTIONS = (0.1,) * 5
 GROWTH = 0.4  # each round at a constant rate is this share of all the rounds before it
-FLAT = 0.1  # a round that lowers the loss by less than this share is the last
+FLAT, FLAT_OVERFIT = 0.02, 0.7  # a fall in the loss that ends the rounds, as shares of it and of the optimism
 FEWEST_EPOCHS, MOST_EPOCHS = 6, 200
 FEWEST_COOLING_STEPS = 200
 COOLING = (0.0, 0.2, 0.4, 1.0)  # phases of the cosine, between which the strength is corrected
@@ -44,6 +45,7 @@ def fit_network(job: "Job") -> Outcome:
 
     with gradients_kept(learner.layout.model):
         if job.trainer is None:
+            centre_outputs(learner)
             strengths, settled = _own_training(Training(learner), given, learn)
         else:
             strengths, settled = _users_training(job.trainer, learner, given, learn), True
@@ -66,13 +68,15 @@ def _users_training(trainer: Trainer, learner: Learner, given: Strengths | None,
 
 def _own_training(training: Training, given: Strengths | None, learn: Learn) -> tuple[Strengths, bool]:
     """A constant rate until the loss stops falling, then as long again while the rate cools to zero."""
-    loss, epochs, flat = _first_epoch(training, given), 1, False
+    losses, epochs, flat = [_first_epoch(training, given)], 1, False
     strengths = learn(given)
     while not flat and epochs < MOST_EPOCHS:
         length = max(1, round(GROWTH * epochs))
-        before, loss, epochs = loss, training.run(strengths, length), epochs + length
-        flat = before - loss <= FLAT * abs(loss) and epochs >= FEWEST_EPOCHS
-        strengths = learn(strengths)
+        losses.append(training.run(strengths, length))
+        strengths, epochs = learn(strengths), epochs + length
+        # Two rounds double the run. Where the network overfits, a lower training loss gains little on new data.
+        enough = FLAT * abs(losses[-1]) + FLAT_OVERFIT * min(training.learner.optimism, abs(losses[-1]))
+        flat = epochs >= FEWEST_EPOCHS and losses[-3] - losses[-1] <= enough
     cooling = max(epochs, FEWEST_COOLING_STEPS // training.epoch)
     for begin, end in pairwise(COOLING):
         strengths = learn(strengths) if begin else strengths
