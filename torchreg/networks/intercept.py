@@ -8,7 +8,7 @@ from ..problem.losses import bind_loss, flatten_outputs
 from .gram import Rows
 from .learner import Learner
 
-WORTHWHILE = 0.5  # a shift is kept if it leaves at most this share of the loss
+WORTHWHILE = 0.1  # a shift is kept if it leaves at most this share of the loss
 
 
 def centre_outputs(learner: Learner) -> None:

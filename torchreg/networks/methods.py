@@ -1,5 +1,6 @@
 """`fit` on a network: the strength is learned while torchreg's own training, or the user's, runs."""
 
+import math
 from collections.abc import Callable
 from itertools import pairwise
 from typing import TYPE_CHECKING
@@ -26,7 +27,7 @@ PILOT_FRACTIONS = (0.1,) * 5
 GROWTH = 0.4  # each round at a constant rate is this share of all the rounds before it
 FLAT, FLAT_OVERFIT = 0.02, 0.7  # a fall in the loss that ends the rounds, as shares of it and of the optimism
 FEWEST_EPOCHS, MOST_EPOCHS = 6, 200
-FEWEST_COOLING_STEPS = 200
+FEWEST_COOLING_STEPS, MOST_HALVINGS = 200, 6
 COOLING = (0.0, 0.2, 0.4, 1.0)  # phases of the cosine, between which the strength is corrected
 RETRIES, RETRY_CUT = 4, 5.0
 BALANCED = 10.0  # a strength further than this factor from the balance has not converged
@@ -67,7 +68,7 @@ def _users_training(trainer: Trainer, learner: Learner, given: Strengths | None,
 
 
 def _own_training(training: Training, given: Strengths | None, learn: Learn) -> tuple[Strengths, bool]:
-    """A constant rate until the loss stops falling, then as long again while the rate cools to zero."""
+    """A constant rate until the loss stops falling, then a cosine down to zero."""
     losses, epochs, flat = [_first_epoch(training, given)], 1, False
     strengths = learn(given)
     while not flat and epochs < MOST_EPOCHS:
@@ -77,7 +78,9 @@ def _own_training(training: Training, given: Strengths | None, learn: Learn) -> 
         # Two rounds double the run. Where the network overfits, a lower training loss gains little on new data.
         enough = FLAT * abs(losses[-1]) + FLAT_OVERFIT * min(training.learner.optimism, abs(losses[-1]))
         flat = epochs >= FEWEST_EPOCHS and losses[-3] - losses[-1] <= enough
-    cooling = max(epochs, FEWEST_COOLING_STEPS // training.epoch)
+    # The less noise there is, the further the loss falls, and the more a longer run gains.
+    halvings = math.log2(losses[0] / losses[-1]) if losses[0] > losses[-1] > 0 else 0
+    cooling = max(epochs / 2, FEWEST_COOLING_STEPS * min(max(1, halvings - 1), MOST_HALVINGS) / training.epoch)
     for begin, end in pairwise(COOLING):
         strengths = learn(strengths) if begin else strengths
         training.run(strengths, max(1, round(cooling * (end - begin))), (begin, end))
