@@ -27,13 +27,13 @@ def descend(kind, x, y, weights, rate, steps):
 
 
 @pytest.mark.parametrize("size", [1, 3], ids=["rows", "groups"])
-@pytest.mark.parametrize("kind", ["ridge", "logistic", "poisson"])
-def test_risks_are_those_of_runs_without_each_row_or_group(kind, size):
+@pytest.mark.parametrize(("kind", "folds"), [("ridge", None), ("ridge", 18), ("logistic", 18), ("poisson", 18)])
+def test_risks_are_those_of_runs_without_each_row_or_group(kind, folds, size):
     x, y = make(kind, 18, 12)
     groups, weights = np.arange(18) // size, np.linspace(0.5, 1.5, 18)
     model = zeroed(12)
     options = {"sample_weight": weights, "groups": groups if size > 1 else None}
-    stopping = stop_early(model, LOSSES[kind](), (x, y), learning_rate=0.05, max_steps=25, folds=18, **options)
+    stopping = stop_early(model, LOSSES[kind](), (x, y), learning_rate=0.05, max_steps=25, folds=folds, **options)
     x, y = np.c_[x, np.ones(18)], y.numpy()
     outputs = [descend(kind, x, y, weights * (groups != groups[row]), 0.05, 25) @ x[row] for row in range(18)]
     expected = weights @ derivatives(kind, np.array(outputs), y[:, None])[0] / 18
@@ -64,6 +64,13 @@ def test_a_network_ends_where_sgd_does(make_model):
         optimizer.step()
     assert stopping.step > 0 and model.training
     torch.testing.assert_close(flat(model), flat(twin))
+
+
+@pytest.mark.parametrize("d", [4, 40])
+def test_least_squares_is_leave_one_out_by_default(d):
+    model, data = nn.Linear(d, 2).double(), (torch.randn(30, d), torch.randn(30, 2))
+    every_row = stop_early(copy.deepcopy(model), nn.MSELoss(), data, max_steps=20, folds=30)
+    torch.testing.assert_close(stop_early(model, nn.MSELoss(), data, max_steps=20).risks, every_row.risks)
 
 
 def test_the_chosen_step_is_nearly_the_best_on_new_data():

@@ -1,13 +1,13 @@
 """Learn the regularization strength of a PyTorch model from its training data."""
 
 from . import losses, models, theory
-from .early_stopping import Stopping, stop_early
 from .errors import FitError, InputError, MemoryLimitError, TorchregError
 from .regularized import Regularized
 from .regularizers.generative import Generative
 from .regularizers.l2 import L2
 from .regularizers.task_affinity import TaskAffinity
 from .result import Result, Status, Step, Terms
+from .stopping.descent import Stopping, stop_early
 
 __all__ = [
     "L2",

@@ -7,9 +7,9 @@ from matplotlib.colors import CenteredNorm
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
-from .early_stopping import Stopping
 from .errors import InputError
 from .result import Result
+from .stopping.descent import Stopping
 
 __all__ = ["risk", "strengths", "task_matrix", "terms"]
 

@@ -29,6 +29,7 @@ class OutputsForm(Form):
         penalties = term.hessian(point.theta).by_row(point.design.index)
         if count == 1 or ((weights == weights[:, :1]).all() and (penalties == penalties[:1]).all()):
             return Outputs([self.makers[0](weights[:, 0], penalties[0], purpose)], point, weights, term)
+        purpose = Purpose.SCORE if purpose is Purpose.SCAN else purpose  # several blocks offer no scan
         blocks = [
             make(column, penalty, purpose)
             for make, column, penalty in zip(self.makers, weights.T.contiguous(), penalties, strict=True)

@@ -43,7 +43,7 @@ class Primal:
             if self._may_drift and basis.drift(weights) < SCORE_DRIFT:
                 return Spectral(basis, basis.diagonal(weights), factor)
         cholesky = self._factor(weights, penalty, purpose)
-        if purpose is Purpose.STEP or (purpose is Purpose.SCORE and not (self._may_drift and basis)):
+        if purpose is Purpose.STEP or (purpose is Purpose.SCORE and not self._may_drift):
             block: Block = Cholesky(self.features, cholesky, self.fast)
         else:
             self._basis = Basis(self.features, cholesky, weights, penalty, self.fast, self.budget)
