@@ -88,7 +88,7 @@ def contest(peer: str, make: Callable[[], tuple[Data, Data]], device: Any = None
 def estimator_contest(kind: str, rows: int, options: Options) -> Contest:
     train, test = synthetic(kind, rows, 300, options.seed)
     make = partial(RegularizedRegressor if kind == "ridge" else RegularizedClassifier, device=options.device)
-    return Contest(fitted(make, train, test), {"torchreg on tensors": tuned_and_fixed(train, test, options)[0]})
+    return Contest(fitted(make, train, test), beside={"tensors": tuned_and_fixed(train, test, options)[0]})
 
 
 def cases(options: Options) -> Iterator[Case]:
