@@ -11,13 +11,14 @@ import torch.distributed as dist
 from architectures import Wrapped, mlp, noisy_curve
 from helpers import flat, make, wrap
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import torchreg
 from torchreg import ranks
 
 N, CUT = 300, 110
 CURVE = noisy_curve(N, dtype=torch.float64)
+SHORT_TRAINING = mock.patch.multiple("torchreg.networks.methods", MOST_EPOCHS=4, FEWEST_COOLING_STEPS=0)
 
 
 def fitted(reg, data, rows, **extras):
@@ -30,10 +31,12 @@ def network(**options):
     return torchreg.Regularized(mlp(dtype=torch.float64), nn.MSELoss(), **options)
 
 
-def own_loop(rows):
+def own_loop(rows, wrap_inside=False):
     reg = network()
     x, y = (tensor[rows] for tensor in CURVE)
-    model = nn.parallel.DistributedDataParallel(reg) if ranks.count() > 1 else reg
+    parallel = nn.parallel.DistributedDataParallel if ranks.count() > 1 else lambda module: module
+    reg = torchreg.Regularized(parallel(reg.model), reg.loss) if wrap_inside else reg
+    model = reg if wrap_inside else parallel(reg)
     optimizer = torch.optim.SGD(reg.parameters(), 0.05)
     for _ in range(8):
         optimizer.zero_grad()
@@ -59,13 +62,22 @@ CASES = {
     "small smooth model": lambda rows: fitted(smooth(), CURVE, rows),
     "network": lambda rows: fitted(network(regularizer=torchreg.L2(per="layer")), CURVE, rows),
     "own loop": own_loop,
+    "own loop, parallel inside": lambda rows: own_loop(rows, wrap_inside=True),
 }
 
 
 def run(name, rows, seed=0):
     torch.manual_seed(seed)
-    with mock.patch.multiple("torchreg.networks.methods", MOST_EPOCHS=4, FEWEST_COOLING_STEPS=0):
+    with SHORT_TRAINING:
         return CASES[name](rows)
+
+
+def streamed(rank):
+    dataset, reg = TensorDataset(*CURVE), network()
+    loader = DataLoader(dataset, 40 + 10 * rank, sampler=DistributedSampler(dataset))
+    with SHORT_TRAINING:
+        result = reg.fit(loader, memory_limit=20_000)
+    return result.strength, flat(reg), result.n
 
 
 def worker(rank, folder):
@@ -75,6 +87,7 @@ def worker(rank, folder):
     results = {
         name: run(name, slice(CUT, None) if rank else slice(CUT), rank) for name in CASES
     }  # rank 0's initial weights count
+    results["streamed"] = streamed(rank)
     with ranks.alone():
         results["alone"] = CASES["logistic"](slice(50 + rank))
     torch.save(results, folder / f"{rank}.pt")
@@ -93,6 +106,12 @@ def test_shards_give_the_single_process_result(by_rank, name):
     first, second = (results[name] for results in by_rank)
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     torch.testing.assert_close(first, run(name, slice(None)), rtol=1e-5, atol=1e-6)
+
+
+def test_ranks_that_stream_different_numbers_of_batches_stay_in_step(by_rank):
+    first, second = (results["streamed"] for results in by_rank)
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert first[2] == N
 
 
 def test_a_rank_can_fit_alone(by_rank):

@@ -152,6 +152,41 @@ def test_targets_far_from_zero():
     assert F.mse_loss(reg(TEST[0]), TEST[1] + 1000) < 1.6 * NOISE
 
 
+@pytest.mark.parametrize("loss", [nn.HuberLoss(delta=0.05), torchreg.losses.SmoothAbsolute()])
+def test_losses_that_are_straight_for_most_examples(loss):
+    reg = torchreg.Regularized(mlp(), loss)
+    assert reg.fit(TRAIN).status is Status.CONVERGED
+    assert loss_on_test(reg) < 1.7 * NOISE
+
+
+def test_a_model_that_squeezes_its_output():
+    plain = mlp(between=lambda: nn.LayerNorm(24), outputs=2)
+    squeezing = copy.deepcopy(plain)
+    squeezing.register_forward_hook(lambda _, __, output: output.squeeze())
+    data = TRAIN[0], (TRAIN[1][:, 0] > 1).long()
+    first, second = (torchreg.Regularized(model, nn.CrossEntropyLoss()).update(data) for model in (plain, squeezing))
+    torch.testing.assert_close(first.strength, second.strength)
+
+
+def test_sparse_inputs_give_the_dense_result():
+    model = mlp(dtype=torch.float64)
+    regs = [torchreg.Regularized(copy.deepcopy(model), nn.MSELoss()) for _ in range(2)]
+    dense, sparse = (reg.fit((x, TRAIN[1])) for reg, x in zip(regs, (TRAIN[0], TRAIN[0].to_sparse()), strict=True))
+    torch.testing.assert_close(sparse.strength, dense.strength)
+
+
+def test_probabilities_give_the_strength_of_their_logits():
+    model, data = mlp(), (TRAIN[0], TRAIN[1] > 1)
+    on_logits = torchreg.Regularized(model, nn.BCEWithLogitsLoss()).update(data)
+    on_chances = torchreg.Regularized(nn.Sequential(model, nn.Sigmoid()), nn.BCELoss()).update(data)
+    torch.testing.assert_close(on_chances.strength, on_logits.strength, rtol=1e-3, atol=0)
+
+
+def test_separate_inputs_and_targets_are_refused():
+    with pytest.raises(torchreg.InputError, match="Pass a tuple"):
+        torchreg.Regularized(mlp(), nn.MSELoss()).fit(*TRAIN)
+
+
 def test_pure_noise_is_not_fitted():
     reg = torchreg.Regularized(mlp(), nn.MSELoss())
     reg.fit((TRAIN[0], torch.randn(150)))

@@ -14,7 +14,7 @@ from .errors import FitError, InputError
 from .fitting import Job, check_adaptive, check_method, prepare, run
 from .guard import full_precision, modes_kept, random_state_kept, undone_on_error
 from .layout import Layout
-from .memory import default_limit
+from .memory import checked_limit
 from .networks.learner import Learner, is_due
 from .networks.methods import Trainer
 from .networks.optimizers import check_no_decay
@@ -127,7 +127,7 @@ class Regularized(nn.Module):
     def fit(
         self,
         data: Any,
-        *,
+        *stray: Any,
         method: str = "auto",
         trainer: Callable[["Regularized", float], object] | None = None,
         sample_weight: Any = None,
@@ -150,6 +150,8 @@ class Regularized(nn.Module):
             progress: Whether to show a bar; by default on a terminal, after two seconds.
             memory_limit: Bytes of working memory: 2 GiB on the CPU and half of what is free on CUDA by default.
         """
+        if stray:
+            raise InputError("fit takes the data as one argument and options by name. Pass a tuple: fit((x, y)).")
         penalties = self.penalties
         layout, known = penalties.layout, self._known_strengths()
         check_method(method, known is not None, trainer)
@@ -163,7 +165,7 @@ class Regularized(nn.Module):
         ):
             self.model.eval()
             batches = Batches(data, layout, self.unpack, sample_weight, groups)
-            limit = memory_limit or default_limit(layout.device)
+            limit = checked_limit(memory_limit, layout.device)
             outcome = run(Job(self.__dict__["loss"], penalties, batches, method, known, reporter, limit, own_loop))
             if not outcome.theta.to(layout.dtype).isfinite().all():
                 raise FitError(f"The fit diverged: its weights are not finite in {layout.dtype}. Rescale the data.")
@@ -213,7 +215,7 @@ class Regularized(nn.Module):
                 prepare(loss, batches)
             for penalty in penalties:
                 penalty.prepare(batches)
-            learner = Learner(loss, penalties, batches, memory_limit or default_limit(layout.device))
+            learner = Learner(loss, penalties, batches, checked_limit(memory_limit, layout.device))
             lesson = learner.learn(self._known_strengths(), calls)
             self.updates = self.updates + 1
             if not any(ranks.gathered(lesson.reading.effective_parameters, layout.device)):

@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 
 from ..curvature.factor import Factor
-from ..data.tensors import to_dtype
-from ..errors import FitError
+from ..errors import FitError, InputError
 from ..layout import seeded_normal
 from ..problem.example_loss import ExampleLoss
 from ..problem.families import Autodiff
@@ -51,7 +50,7 @@ def read(
     rows: Rows, sample: Sample, loss: SampledLoss, penalties: Penalties, strengths: Strengths, active: bool
 ) -> Reading:
     """Unless `active`, training has run without the penalty so far, and `strengths` only give the unit."""
-    output, n, m = to_dtype(rows.output(), torch.float64), sample.n, sample.batch.size
+    output, n, m = rows.output(), sample.n, sample.batch.size
     outputs = flatten_outputs(output)
     losses = bind_loss(loss, output, sample.batch.targets, sample.batch.weights, m)
     training_loss = float(losses.values(outputs).mean())
@@ -81,7 +80,8 @@ def read(
         leverage, odds = common * leverage, common * odds / (1 + (1 - common) * odds)
     left_out = outputs + (odds / curvature)[:, None] * gradient
     values = losses.values(left_out)
-    dispersion = float(losses.gradient(left_out).square().sum() / _trace(losses, left_out).sum())
+    squares = losses.gradient(left_out).square().sum()
+    dispersion = float(squares / _trace(losses, left_out).sum().maximum(_secant(losses, squares, values.mean())))
     if not 0 < dispersion < math.inf:  # the steps were so long that the loss overflowed or lost its curvature
         dispersion = float(gradient.square().sum() / curvature.sum()) * (1 + float(odds.mean())) ** 2
 
@@ -101,8 +101,21 @@ def _steepest(losses: Losses, outputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Each example's loss gradient u, its direction v, and the loss's curvature v^T W v, kept positive."""
     gradient = losses.gradient(outputs)
     direction = torch.nn.functional.normalize(gradient, eps=1e-150)
-    curvature = _bend(losses, outputs, direction)
+    secant = _secant(losses, gradient.square().sum(1), losses.values(outputs))
+    curvature = _bend(losses, outputs, direction).maximum(secant)
+    if gradient.any() and not curvature.any():
+        raise InputError(
+            "The loss has no curvature in the network's output. Let the model return its predictions, and give "
+            "the loss of a prediction as loss=."
+        )
     return gradient, direction, curvature.clamp(min=max(1e-9 * float(curvature.abs().mean()), 1e-100))
+
+
+def _secant(losses: Losses, squared_slopes: Tensor, values: Tensor) -> Tensor:
+    """The curvature of the parabola down to zero loss. It stands in where a robust loss is straight."""
+    if not isinstance(losses.family, Autodiff) or (values < 0).any():
+        return torch.zeros_like(squared_slopes)
+    return (squared_slopes / (2 * values)).nan_to_num(0, 0, 0)
 
 
 def _bend(losses: Losses, outputs: Tensor, direction: Tensor) -> Tensor:

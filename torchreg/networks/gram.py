@@ -21,7 +21,8 @@ from ..data.tensors import join_rows, leaves, with_leaves
 from ..layers import differentiable
 from ..layout import Layout
 from ..problem.general import Forward
-from ..problem.losses import flatten_outputs
+from ..problem.links import IDENTITY, Link
+from ..problem.losses import flatten_outputs, unflatten_outputs
 
 SKETCH_PER_ROW = 32  # columns; the Gram matrix's eigenvalues then err by about 32^-0.5
 CPU_CHUNK_BYTES = 2**26  # larger chunks of gradients are no faster
@@ -37,15 +38,25 @@ class Products(NamedTuple):
 class Rows:
     """The gradients of a batch, worked through `chunk` examples at a time."""
 
-    def __init__(self, layout: Layout, batch: Batch, chunk: int, limit: float) -> None:
+    def __init__(self, layout: Layout, batch: Batch, chunk: int, limit: float, link: Link = IDENTITY) -> None:
         self.layout, self.batch, self.chunk, self.limit = layout, batch, chunk, limit
+        self.link = link
         self.dtype = torch.promote_types(layout.dtype, torch.float32)
         self._vectorised = True
 
     def output(self) -> Any:
-        """The model's own output for the whole batch."""
+        """The model's output for the whole batch, in float64 and through the link."""
+        # Even chunks, so that none has a lone row, which squeeze() would lose.
+        chunks = torch.arange(self.batch.size, device=self.layout.device).tensor_split(
+            self.batch.size // self.chunk or 1
+        )
+        parts = [self.batch] if len(chunks) == 1 else map(self.batch.rows, chunks)
         with differentiable(self.layout.model):
-            return join_rows([self.layout.model(*part.args, **part.kwargs) for part in self.batch.split(self.chunk)])
+            output = join_rows([self.layout.model(*part.args, **part.kwargs) for part in parts])
+        return unflatten_outputs(self._natural(output, self.batch.size), output)
+
+    def _natural(self, output: Any, rows: int) -> Tensor:
+        return self.link.natural(flatten_outputs(output, rows).double())
 
     def pull(self, directions: Tensor, names: tuple[str, ...]) -> dict[str, Tensor]:
         """sum_i j_i."""
@@ -73,10 +84,10 @@ class Rows:
 
     def _run(self, part: Batch) -> Tensor:
         with differentiable(self.layout.model):
-            return flatten_outputs(self.layout.model(*part.args, **part.kwargs))
+            return self._natural(self.layout.model(*part.args, **part.kwargs), part.size)
 
     def _chunks(self, directions: Tensor, rows: int) -> Iterator[tuple[Batch, Tensor]]:
-        return zip(self.batch.split(rows), directions.to(self.layout.dtype).split(rows), strict=True)
+        return zip(self.batch.split(rows), directions.split(rows), strict=True)
 
     def _gradient(self, part: Batch, along: Tensor, names: tuple[str, ...]) -> dict[str, Tensor]:
         with torch.enable_grad():
@@ -154,7 +165,7 @@ class Rows:
             def alone(varied: ByName, direction: Tensor, *example: Tensor) -> Tensor:
                 args, kwargs = with_leaves(inputs, [tensor[None] for tensor in example])
                 with differentiable(self.layout.model):
-                    return (flatten_outputs(forward({**constants, **varied}, args, kwargs)) * direction).sum()
+                    return (self._natural(forward({**constants, **varied}, args, kwargs), 1) * direction).sum()
 
             try:
                 with warnings.catch_warnings():
@@ -163,11 +174,9 @@ class Rows:
                     return vmap(partial(grad(alone), chosen))(along, *leaves(inputs))
             except (RuntimeError, ValueError, TypeError, IndexError):
                 self._vectorised = False  # recurrent layers, branches on the data, checkpoints, custom functions
-        each = []
-        for row in range(len(along)):
-            # Beside a copy of itself, because a model that calls squeeze() loses a batch dimension of 1.
-            twice = torch.full((2,), row, device=along.device)
-            each.append(self._gradient(part.rows(twice), along[twice] / 2, names))
+        each = [
+            self._gradient(example, direction, names) for example, direction in zip(part.split(1), along, strict=True)
+        ]
         return {name: torch.stack([gradients[name] for gradients in each]) for name in names}
 
 

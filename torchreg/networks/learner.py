@@ -11,12 +11,13 @@ from ..data.tensors import leaves, to_dtype
 from ..errors import InputError
 from ..guard import full_precision, modes_kept, random_state_kept
 from ..layers import eager
-from ..problem.example_loss import LossFunction
+from ..problem.example_loss import ExampleLoss, LossFunction
+from ..problem.links import canonical
 from ..regularizers.penalties import Penalties, Strengths
 from ..result import Step
 from .balance import Reading, SampledLoss, read
 from .gram import Rows
-from .sample import Source
+from .sample import Sample, Source
 
 FEWEST_ROWS, USUAL_ROWS, MOST_ROWS = 16, 256, 1024
 EXAMPLES_PER_ROW = 32  # so that a reading costs a small part of an epoch
@@ -43,7 +44,11 @@ class Learner:
             )
         self.penalties, self.batches, self.limit = penalties, batches, limit
         self.layout, self.source = batches.layout, Source(batches)
-        self.loss = SampledLoss(loss, to_dtype(batches.sample_output, torch.float64), batches.sample.targets)
+        output, targets = to_dtype(batches.sample_output, torch.float64), batches.sample.targets
+        self.loss = ExampleLoss(loss, output, targets)
+        # Readings step in logits, where a step cannot leave the loss's domain.
+        natural, self._link = canonical(loss, output)
+        self.sampled_loss = SampledLoss(natural, output, targets)
         inputs, outputs, activations = _bytes_per_example(batches)
         self.optimism = 0.0  # at the latest reading
         self.chunk = max(2, int(limit / 4 / activations))
@@ -64,13 +69,15 @@ class Learner:
         shown = self.penalties.public(learned).to(self.penalties.dtype)
         return Lesson(learned, reading, Step(shown, reading.risk, reading.training_loss, reading.terms))
 
+    def rows_of(self, sample: Sample) -> Rows:
+        return Rows(self.layout, sample.batch, self.chunk, self.limit / 4, self._link)
+
     def _read(self, strengths: Strengths, active: bool, seed: int) -> Reading:
         model, device = self.layout.model, self.layout.device
         with full_precision(device), modes_kept(model), random_state_kept(device, self.batches.source):
             model.eval()
             sample = self.source.draw(self.rows, seed)
-            rows = Rows(self.layout, sample.batch, self.chunk, self.limit / 4)
-            return read(rows, sample, self.loss, self.penalties, strengths, active)
+            return read(self.rows_of(sample), sample, self.sampled_loss, self.penalties, strengths, active)
 
 
 def _stepped(now: Tensor, wanted: Tensor, limited: bool) -> Tensor:
@@ -93,7 +100,7 @@ def _bytes_per_example(batches: Batches) -> tuple[float, float, float]:
         output = model(*sample.args, **sample.kwargs)
     for parameter in model.parameters():
         kept.pop(parameter.data_ptr(), None)
-    inputs = sum(tensor.numel() * tensor.element_size() for tensor in leaves(sample) if not tensor.is_sparse)
+    inputs = sum(tensor.numel() * tensor.element_size() for tensor in leaves(sample))
     outputs = 8 * sum(tensor.numel() for tensor in leaves(output))
     # Twice what is saved, for the gradients that flow back through it.
     return inputs / sample.size, outputs / sample.size, (2 * sum(kept.values()) + outputs) / sample.size

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from .. import ranks
 from ..data.batches import Batch, Batches
-from ..data.tensors import join_rows, leaves
+from ..data.tensors import join_rows, leaves, map_arrays
 from ..errors import InputError
 
 
@@ -51,7 +51,8 @@ class Source:
             ]
         by_rank = ranks.gathered(parts, self.device)
         in_order = [batch for copy in range(copies) for parts in by_rank if parts for batch in parts[copy]]
-        return Sample(join_commonest_shape(in_order), self.n, self.augments)
+        batch = map_arrays(Tensor.to_dense, join_commonest_shape(in_order))  # sparse rows have few derivatives
+        return Sample(batch, self.n, self.augments)
 
     def own(self, positions: Tensor) -> Tensor:
         """Of positions among all n examples, those in this shard, counted from its start."""

@@ -13,7 +13,6 @@ from .. import ranks
 from ..data.batches import Batch
 from ..data.tensors import leaves
 from ..errors import InputError
-from ..problem.example_loss import ExampleLoss
 from ..regularizers.penalties import Strengths
 from .learner import Learner
 from .sample import join_commonest_shape, shuffled
@@ -32,7 +31,7 @@ class Training:
         self.held = self._held_in_memory()
         if self.held is not None:
             if ranks.count() == 1:
-                ExampleLoss.check_variety(learner.loss, learner.batches.sample_output, self.held.targets)
+                learner.loss.check_variety(learner.batches.sample_output, self.held.targets)
             size = min(math.sqrt(BATCH_SCALE * self.source.n), LARGEST_BATCH, learner.chunk)
             steps = math.ceil(self.source.n / size)
         else:

@@ -103,7 +103,7 @@ class GeneralMap:
     def _run(self, theta: Tensor, inputs: Any) -> Tensor:
         with differentiable(self.layout.model):
             output = self.forward(self.layout.unflatten(theta), *inputs)
-        return self.link.natural(flatten_outputs(output).double())
+        return self.link.natural(flatten_outputs(output, Batch(inputs[0], inputs[1], None).size).double())
 
     def _products(self, gradient: Tensor) -> list[Callable[[Tensor], Tensor]]:
         """u . f(theta) for each chunk of rows."""
