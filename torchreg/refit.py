@@ -11,7 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .curvature.base import Curvature, Form, Purpose
+from .curvature.base import Form, Purpose
+from .curvature.softmax import Solve, with_exact_shift
 from .errors import FitError
 from .problem.problem import Point
 from .regularizers.terms import Term
@@ -40,9 +41,9 @@ def refit(point: Point, term: Term, form: Form, tolerance: float | None = None) 
     rounding = _rounding(point)
     pairs: deque[tuple[Tensor, Tensor, Tensor]] = deque(maxlen=MEMORY)
     gradient = _gradient(point, term)
-    curvature, age = form(point, term, Purpose.STEP), 0
+    solve, age = _preconditioner(point, term, form), 0
     for _ in range(MOST_NEWTON_STEPS if form.patience == 1 else MOST_STEPS):
-        direction = -_inverse_times(gradient, curvature, pairs, rescale=not form.exact)
+        direction = -_inverse_times(gradient, solve, pairs, rescale=not form.exact)
         decrement = -float(gradient @ direction)
         if not math.isfinite(decrement):
             raise FitError("The fit diverged: its gradient is not finite. Rescale the inputs or smooth the loss.")
@@ -59,13 +60,18 @@ def refit(point: Point, term: Term, form: Form, tolerance: float | None = None) 
                 rounding = _rounding(point)
         settled = form.patience == 1 and age == 1 and decrement <= SETTLED * size
         if found is None or (age >= form.patience and not settled):
-            curvature, age = form(point, term, Purpose.STEP), 0
+            solve, age = _preconditioner(point, term, form), 0
             pairs.clear()
         elif form.patience > 1:
             step, change = point.theta - previous.theta, gradient - previous_gradient
             product = step @ change
             pairs.append((step, change, product.reciprocal().where(product > 0, 0)))
     return Fit(point, False)
+
+
+def _preconditioner(point: Point, term: Term, form: Form) -> Solve:
+    solve = form(point, term, Purpose.STEP).solve
+    return solve if form.patience == 1 else with_exact_shift(solve, point, term)
 
 
 def _objective(point: Point, term: Term) -> tuple[float, float]:
@@ -84,18 +90,16 @@ def _gradient(point: Point, term: Term) -> Tensor:
     return point.problem.map.pull(point.theta, point.gradient) + term.gradient(point.theta)
 
 
-def _inverse_times(
-    vector: Tensor, curvature: Curvature, pairs: deque[tuple[Tensor, Tensor, Tensor]], rescale: bool
-) -> Tensor:
+def _inverse_times(vector: Tensor, solve: Solve, pairs: deque[tuple[Tensor, Tensor, Tensor]], rescale: bool) -> Tensor:
     """The two-loop recursion."""
     weights = []
     for step, change, inverse in reversed(pairs):
         weights.append(inverse * (step @ vector))
         vector = torch.addcmul(vector, weights[-1], change, value=-1)
-    vector = curvature.solve(vector)
+    vector = solve(vector)
     if pairs and rescale:
         _, change, inverse = pairs[-1]
-        vector = vector / (inverse * (change @ curvature.solve(change))).where(inverse > 0, 1)
+        vector = vector / (inverse * (change @ solve(change))).where(inverse > 0, 1)
     for (step, change, inverse), weight in zip(pairs, reversed(weights), strict=True):
         vector = torch.addcmul(vector, weight - inverse * (change @ vector), step)
     return vector

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from ..problem.designs import SharedDesign
-from ..problem.families import Autodiff, Softmax
+from ..problem.families import Autodiff
 from ..problem.problem import Point
 from ..regularizers.terms import Term
 from .base import Curvature, Form, Purpose
 from .factor import Factor
 from .leave_out import example_shifts, group_shifts
+from .softmax import with_biases_pinned
 
 
 class CoupledForm(Form):
@@ -26,7 +26,7 @@ class CoupledForm(Form):
         reusable = point.problem.map.affine and self._hessian is not None and self._hessian.equal(hessian)
         if self._gram is None or not reusable:
             self._hessian, self._gram = hessian, point.design.gram(hessian)
-        matrix = _without_softmax_shift(penalty.added_to(self._gram), point)
+        matrix = with_biases_pinned(penalty.added_to(self._gram), point)
         flat = point.is_flat
         bend = None if purpose is Purpose.STEP and not flat else point.problem.map.bend(point.theta, point.gradient)
         if bend is not None:
@@ -40,16 +40,6 @@ class CoupledForm(Form):
             hessian = (vectors * values.clamp(min=0)[:, None]) @ vectors.mT
             factor, name = Factor(penalty.added_to(point.design.gram(hessian))), "Gauss-Newton"
         return Coupled(factor, point, hessian, term, name)
-
-
-def _without_softmax_shift(matrix: Tensor, point: Point) -> Tensor:
-    """Adding a constant to all free biases changes nothing. Curvature along it spares an eigendecomposition."""
-    if isinstance(point.problem.losses.family, Softmax) and isinstance(point.design, SharedDesign):
-        last = point.design.index[:, -1]
-        block = matrix[last[:, None], last]
-        is_flat = block.sum().abs() < 1e-10 * block.trace()
-        matrix[last[:, None], last] += is_flat * block.diagonal().min()
-    return matrix
 
 
 class Coupled(Curvature):
