@@ -13,12 +13,14 @@ from benchmarks.glm import LOSSES, wrap
 from tqdm import tqdm
 
 import torchreg
+from torchreg.curvature.choose import choose_form
 from torchreg.data.batches import Batches
 from torchreg.problem.build import head_problem
 from torchreg.problem.head import find_head
 from torchreg.problem.links import IDENTITY
 from torchreg.tuning.audit import one_step_holds
-from torchreg.tuning.methods import choose_scorer, starting_point
+from torchreg.tuning.methods import starting_point
+from torchreg.tuning.scorers import OneStep
 
 GRID = np.arange(16, -12.01, -0.5)  # log factors on the chosen strength
 LIMIT = 2**31
@@ -58,13 +60,14 @@ def excess_over_grid(reg: torchreg.Regularized, data: Data, result: torchreg.Res
     head = find_head(penalties.layout, batches.sample, IDENTITY)
     start = starting_point(head_problem(head, reg.loss, batches, penalties.mask(), LIMIT))
     chosen = result.strength.double()
-    scorer, trial, lowest = choose_scorer(start, penalties, [chosen], LIMIT), None, math.inf
+    form = choose_form(start, penalties.term([chosen]), LIMIT, whole="per class" not in result.curvature)
+    scorer, trial, lowest = OneStep(start, penalties, form), None, math.inf
     saturated = float(np.mean(data.y - data.y * np.log(np.maximum(data.y, 1)))) if data.kind == "poisson" else 0
     for position in GRID:
         trial = scorer([chosen * math.exp(position)], trial)
         if position == 0:
             own = trial.risk
-        if trial.risk < lowest and (position >= 0 or one_step_holds(trial, penalties.term(trial.strengths), LIMIT)):
+        if trial.risk < lowest and (position >= 0 or one_step_holds(trial, scorer, LIMIT)):
             lowest = trial.risk
         if position < 0 and trial.risk - saturated > 20 * (lowest - saturated):
             break

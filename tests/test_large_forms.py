@@ -5,6 +5,7 @@ import scipy.sparse
 import torch
 import torch.nn.functional as F
 from helpers import LOSSES, flat, make, objective_gradient, wrap
+from sklearn.datasets import load_digits
 from torch import nn
 
 from torchreg import Regularized, Status
@@ -33,13 +34,23 @@ def test_held_out_rows_choose_well_and_rejoin_the_fit(kind, limit, curvature, mo
 
 
 def test_class_blocks_choose_nearly_as_well_as_the_whole_matrix(monkeypatch):
-    x, y = make("softmax", 150, 6, signal=3)
-    x = x @ torch.randn(6, 200).double() / 6 + torch.randn(150, 200)
-    blocks = wrap("softmax", 200).fit((x, y))
-    monkeypatch.setattr(choose, "FEW_COUPLED", 1000)
-    whole = wrap("softmax", 200).fit((x, y))
+    data = make("softmax", 900, 80, signal=2)
+    blocks = wrap("softmax", 80).fit(data)
+    monkeypatch.setattr(choose, "CHEAP_COUPLING", 1e30)
+    whole = wrap("softmax", 80).fit(data)
     assert ("per class" in blocks.curvature, "per class" in whole.curvature) == (True, False)
-    assert wrap("softmax", 200, strength=blocks.strength).fit((x, y), method="fixed").risk < 1.005 * whole.risk
+    assert wrap("softmax", 80, strength=blocks.strength).fit(data, method="fixed").risk < 1.001 * whole.risk
+
+
+@pytest.mark.parametrize("affordable", [2e9, 0], ids=["whole matrix", "folds"])
+def test_class_blocks_do_not_choose_for_nearly_separable_classes(affordable, monkeypatch):
+    x, y = load_digits(n_class=5, return_X_y=True)
+    data = x[:60] / 16, y[:60]
+    reg = Regularized(nn.Linear(64, 5), nn.CrossEntropyLoss())
+    monkeypatch.setattr(choose, "MOST_WANTED", affordable)
+    result = reg.fit(data)
+    assert "fold" in result.score if not affordable else "per class" not in result.curvature
+    assert (reg(torch.tensor(x[60:] / 16).float()).argmax(1).numpy() == y[60:]).mean() > 0.85
 
 
 def test_a_store_reads_back_what_it_spilled():

@@ -50,6 +50,7 @@ class Form:
     cost: float  # multiplications in one factorization
     patience = 1  # refit steps that one factorization should serve
     exact = True  # False if it is only a preconditioner and cannot score
+    rough = False  # True if its score leaves out the coupling of classes
     drifts = False  # True if its approximation depends on what it was asked before
 
     def __call__(self, point: Point, term: Term, purpose: Purpose) -> Curvature:

@@ -11,8 +11,8 @@ from .outputs import BlockMaker, OutputsForm
 from .primal import Primal
 from .tasks import TasksForm, couples_only_tasks, low_rank_split
 
-CHEAP_COUPLING = 2e9  # multiplications up to which interacting outputs get their exact Hessian
-FEW_COUPLED = 300  # parameters up to which they get it however many the rows
+# Multiplications up to which interacting outputs get the whole matrix: always, and if class blocks would be poor.
+CHEAP_COUPLING, MOST_WANTED = 3e7, 2e9
 CHEAP_TASKS = 2e7  # up to which one small matrix beats the many calls that task blocks take
 MOST_COUPLING = 3e10  # when there is no other exact form
 MOST_BLOCKS = 1e10  # for several wide blocks; past it, a few well-preconditioned fits are faster
@@ -21,7 +21,8 @@ FAST_FROM, FAST_QUADRATIC_FROM = 5e6, 1e8  # multiplications in a Gram matrix
 MOST_FREE_COLUMNS = 0.1  # of the rows, in the dual
 
 
-def choose_form(point: Point, term: Term, limit: int) -> Form:
+def choose_form(point: Point, term: Term, limit: int, whole: bool = False) -> Form:
+    """`whole` asks for the whole matrix in place of class blocks, wherever that is affordable."""
     problem = point.problem
     (n, count), size = point.outputs.shape, len(point.theta)
     cost = n * size**2 + size**3
@@ -32,10 +33,9 @@ def choose_form(point: Point, term: Term, limit: int) -> Form:
     stored = size * (n * count if problem.groups is not None else n if term.reads_data else 0)
     fits = 8 * (6 * size**2 + 3 * stored + 3 * n * count**2 * (not problem.losses.family.separable)) <= limit
     coupled = CoupledForm(cost, patience_for(cost, n * size / count)) if fits else None
-    # Class blocks are cheaper, but they need more refit steps and only approximate the optimism.
-    tall = size <= n * count
-    worth_coupling = size <= FEW_COUPLED or (tall and cost <= CHEAP_COUPLING / (1 if n < 5 * size else 4))
-    if coupled and worth_coupling and not problem.losses.family.separable:
+    # Class blocks are cheaper, but they only estimate the optimism well with several rows for each parameter.
+    scarce = whole or size / count <= n < 3 * size
+    if coupled and not problem.losses.family.separable and cost <= (MOST_WANTED if scarce else CHEAP_COUPLING):
         return coupled
     if isinstance(design, SharedDesign) and design.index.numel() == size:
         blocks = _blocks(design, point, term, limit) if not term.reads_data and (fits or not term.dense) else None
@@ -82,7 +82,9 @@ def _blocks(design: SharedDesign, point: Point, term: Term, limit: int) -> Outpu
         Dual(gram) if dual else Primal(features, limit / 8 / distinct, fast) for _ in range(count)
     ]
     patience = patience_for(distinct * n**3 / 3 if dual else cost, n * columns)
-    return OutputsForm(makers, cost, patience if separable else max(patience, 15), drifts=fast and not dual)
+    return OutputsForm(
+        makers, cost, patience if separable else max(patience, 15), drifts=fast and not dual, rough=not separable
+    )
 
 
 def _tasks(design: HeadDesign, point: Point, term: Term, limit: int) -> TasksForm | None:

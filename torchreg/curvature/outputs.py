@@ -16,9 +16,11 @@ BlockMaker = Callable[[Tensor, Tensor, Purpose], Block]
 
 
 class OutputsForm(Form):
-    def __init__(self, makers: list[BlockMaker], cost: float, patience: int, drifts: bool = False) -> None:
+    def __init__(
+        self, makers: list[BlockMaker], cost: float, patience: int, drifts: bool = False, rough: bool = False
+    ) -> None:
         self.makers, self.cost, self.patience = makers, cost, patience
-        self.drifts = drifts
+        self.drifts, self.rough = drifts, rough
 
     def __call__(self, point: Point, term: Term, purpose: Purpose) -> Curvature:
         assert isinstance(point.design, SharedDesign)

@@ -9,18 +9,22 @@ import torch
 from ..curvature.choose import choose_form
 from ..problem.problem import Point
 from ..refit import refit
-from ..regularizers.terms import Term
-from .scorers import FOLD_TOLERANCE, Trial
+from .scorers import FOLD_TOLERANCE, OneStep, Trial
 
 STRAIN = 1.5  # the steps change the loss's curvature by a factor of e^STRAIN on average
 AUDITED = 4
+# Of the risk. Class blocks hold each class's output where the data only holds a difference of two, which flatters
+# a fit that nearly separates the classes.
+LEAST_TRAINING_SHARE = 0.4
 MOST_ERROR = 0.4  # of the risk
 MOST_READING_ERROR = 0.01  # a penalty that reads the data has a flat score, whose minimum small errors move far
 
 
-def one_step_holds(trial: Trial, term: Term, limit: int) -> bool:
+def one_step_holds(trial: Trial, scorer: OneStep, limit: int) -> bool:
     """If the steps are long, really refit without the examples that they say matter most, and compare."""
-    point, problem = trial.point, trial.point.problem
+    if scorer.form.rough and trial.training_loss < LEAST_TRAINING_SHARE * trial.risk:
+        return False
+    point, problem, term = trial.point, trial.point.problem, scorer.penalties.term(trial.strengths)
     change = (trial.left_out.curvature / point.curvature).log().abs().nan_to_num(0, 30)
     if (change * point.curvature).sum() < STRAIN * point.curvature.sum() and not term.reads_data:
         return True

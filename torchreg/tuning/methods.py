@@ -1,6 +1,7 @@
 """`method="auto"` and `method="fixed"` on a problem whose fits torchreg makes itself."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -38,20 +39,30 @@ def auto(problem: Problem, penalties: Penalties, reporter: Reporter, limit: int)
         raise InputError("Learning a strength takes at least two examples, or two groups if groups= is given.")
     start = starting_point(problem)
     strengths, spread = starting_strengths(start, penalties)
-    search = Search(choose_scorer(start, penalties, strengths, limit), penalties, start, reporter)
-
-    def holds(trial: Trial) -> bool:
-        return not isinstance(search.scorer, OneStep) or one_step_holds(trial, penalties.term(trial.strengths), limit)
-
-    term = penalties.term(strengths)
-    # With a penalty that reads the data one step often fails, which is cheaper to learn before a search.
-    if not (term.reads_data and isinstance(search.scorer, OneStep)) or holds(search.scorer(strengths, None)):
+    for scorer in _scorers(start, penalties, strengths, limit):
+        search = Search(scorer, penalties, start, reporter)
         trial, status = _tune(search, strengths, spread)
-        if holds(trial):
-            return conclude(search, trial, status, "auto")
-    folds = FOLDS if search.scorer.costly else CHEAP_FOLDS
-    search = Search(Folds(start, penalties, term, limit, folds, folds), penalties, start, reporter)
-    return conclude(search, *_tune(search, strengths, spread), "auto")
+        if not isinstance(scorer, OneStep) or one_step_holds(trial, scorer, limit):
+            break
+    return conclude(search, trial, status, "auto")
+
+
+def _scorers(start: Point, penalties: Penalties, strengths: Strengths, limit: int) -> Iterator[Scorer]:
+    """From the cheapest to the surest. The next is asked for only if an audit rejects the last."""
+    scorer, term = choose_scorer(start, penalties, strengths, limit), penalties.term(strengths)
+    # With a penalty that reads the data one step often fails, which is cheaper to learn before a search.
+    if not isinstance(scorer, OneStep) or not term.reads_data or one_step_holds(scorer(strengths, None), scorer, limit):
+        yield scorer
+    if isinstance(scorer, OneStep) and scorer.form.rough:
+        whole = choose_form(start, term, limit, whole=True)
+        if not whole.rough:
+            yield OneStep(start, penalties, whole)
+    folds = FOLDS if scorer.costly else CHEAP_FOLDS
+    yield Folds(start, penalties, term, limit, folds, _folds_to_fit(start.problem.n, folds))
+
+
+def _folds_to_fit(n: int, folds: int) -> int:
+    return min(folds, math.ceil(ENOUGH_HELD_OUT * folds / n))
 
 
 def _tune(search: Search, strengths: Strengths, spread: list[float]) -> tuple[Trial, Status]:
@@ -96,7 +107,7 @@ def choose_scorer(start: Point, penalties: Penalties, strengths: Strengths, limi
         return OneStep(start, penalties, form)
     n = start.problem.n
     folds = max(FOLDS, n // PLENTY_HELD_OUT)
-    return Folds(start, penalties, term, limit, folds, 1 if once else math.ceil(ENOUGH_HELD_OUT * folds / n))
+    return Folds(start, penalties, term, limit, folds, 1 if once else _folds_to_fit(n, folds))
 
 
 def conclude(search: Search, trial: Trial, status: Status, method: str, given: Strengths | None = None) -> Outcome:
