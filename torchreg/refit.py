@@ -38,16 +38,18 @@ def refit(point: Point, term: Term, form: Form, tolerance: float | None = None) 
             "The loss or the regularizer is not finite at the starting weights. "
             "Check that the model's outputs and the targets lie where the loss is defined."
         )
-    rounding = _rounding(point)
+    rounding, decrement = _rounding(point), math.inf
     pairs: deque[tuple[Tensor, Tensor, Tensor]] = deque(maxlen=MEMORY)
     gradient = _gradient(point, term)
     solve, age = _preconditioner(point, term, form), 0
     for _ in range(MOST_NEWTON_STEPS if form.patience == 1 else MOST_STEPS):
         direction = -_inverse_times(gradient, solve, pairs, rescale=not form.exact)
-        decrement = -float(gradient @ direction)
+        decrement, before = -float(gradient @ direction), decrement
         if not math.isfinite(decrement):
             raise FitError("The fit diverged: its gradient is not finite. Rescale the inputs or smooth the loss.")
-        if abs(decrement) <= tolerance * size + rounding:
+        # Newton's decrement falls at every step near a minimum, until it meets the gradient's rounding error.
+        stuck = form.patience == 1 and before <= decrement <= LOOSE * size
+        if stuck or abs(decrement) <= tolerance * size + rounding:
             return Fit(point.stepped(direction) if form.exact else point, True)
         found = _line_search(point, term, direction, value, decrement, size)
         if found is None and not age:
