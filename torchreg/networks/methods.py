@@ -26,6 +26,7 @@ Learn = Callable[[Strengths | None], Strengths]
 PILOT_FRACTIONS = (0.1,) * 5
 GROWTH = 0.4  # each round at a constant rate is this share of all the rounds before it
 FLAT, FLAT_OVERFIT = 0.02, 0.7  # a fall in the loss that ends the rounds, as shares of it and of the optimism
+EXPLAINED = 0.05  # of the first epoch's loss
 FEWEST_EPOCHS, MOST_EPOCHS = 6, 200
 FEWEST_COOLING_STEPS, MOST_HALVINGS = 200, 6
 COOLING = (0.0, 0.2, 0.4, 1.0)  # phases of the cosine, between which the strength is corrected
@@ -75,9 +76,7 @@ def _own_training(training: Training, given: Strengths | None, learn: Learn) -> 
         length = max(1, round(GROWTH * epochs))
         losses.append(training.run(strengths, length))
         strengths, epochs = learn(strengths), epochs + length
-        # Two rounds double the run. Where the network overfits, a lower training loss gains little on new data.
-        enough = FLAT * abs(losses[-1]) + FLAT_OVERFIT * min(training.learner.optimism, abs(losses[-1]))
-        flat = epochs >= FEWEST_EPOCHS and losses[-3] - losses[-1] <= enough
+        flat = epochs >= FEWEST_EPOCHS and _is_flat(losses, training.learner.optimism)
     # The less noise there is, the further the loss falls, and the more a longer run gains.
     halvings = math.log2(losses[0] / losses[-1]) if losses[0] > losses[-1] > 0 else 0
     cooling = max(epochs / 2, FEWEST_COOLING_STEPS * min(max(1, halvings - 1), MOST_HALVINGS) / training.epoch)
@@ -85,6 +84,14 @@ def _own_training(training: Training, given: Strengths | None, learn: Learn) -> 
         strengths = learn(strengths) if begin else strengths
         training.run(strengths, max(1, round(cooling * (end - begin))), (begin, end))
     return strengths, flat
+
+
+def _is_flat(losses: list[float], optimism: float) -> bool:
+    """Whether the last two rounds, which doubled the run, gained too little to go on."""
+    # Once a network overfits, or has explained nearly everything, a lower training loss gains little on new data.
+    loss = abs(losses[-1])
+    futile = loss if loss < EXPLAINED * losses[0] else min(optimism, loss)
+    return losses[-3] - losses[-1] <= FLAT * loss + FLAT_OVERFIT * futile
 
 
 def _first_epoch(training: Training, strengths: Strengths | None) -> float:
