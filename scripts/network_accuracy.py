@@ -47,7 +47,7 @@ def main() -> None:
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression over the tasks' names")
     parser.add_argument("--data", type=Path, required=True, help="a folder with the real data sets")
     parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], help="one seed takes about 5 minutes")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], help="three take about 5 minutes")
     parser.add_argument("--lengths", action="store_true", help="only find how long each task's runs must be")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
