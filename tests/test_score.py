@@ -53,3 +53,12 @@ def test_weighted_score_leaves_whole_rows_out():
     result = wrap("ridge").fit((x, y), sample_weight=weights)
     expected = brute_force_risk("ridge", x, y, float(result.strength), weights=weights.double())
     assert result.risk == pytest.approx(expected, rel=1e-8)
+
+
+@pytest.mark.parametrize("kind", ["ridge", "logistic"])
+def test_rows_repeated_as_one_group_give_the_distinct_rows_fit(kind):
+    x, y = make(kind)
+    distinct, repeated = wrap(kind), wrap(kind)
+    distinct.fit((x, y))
+    repeated.fit((x.repeat(5, 1), y.repeat(5)), groups=torch.arange(80).repeat(5))
+    np.testing.assert_allclose(repeated(x).detach(), distinct(x).detach(), atol=2e-3)
