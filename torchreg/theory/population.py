@@ -13,7 +13,7 @@ from ..data.tensors import as_tensor
 from ..errors import InputError
 from ..fitting import Job, build_problem, prepare
 from ..guard import full_precision
-from ..memory import default_limit
+from ..memory import checked_limit
 from ..paper.coordinates import Coordinates
 from ..paper.expansion import Expansion, expansion_of
 from ..regularized import Regularized
@@ -52,7 +52,7 @@ def expanded(reg: Regularized, population: Population, memory_limit: int | None)
     with full_precision(reg.penalties.layout.device):
         reg = copy.deepcopy(reg).eval()  # a regularizer or loss may remember the data that it sees
         penalties, layout = reg.penalties, reg.penalties.layout
-        batches, limit = Batches(population.outcomes, layout, reg.unpack), memory_limit or default_limit(layout.device)
+        batches, limit = Batches(population.outcomes, layout, reg.unpack), checked_limit(memory_limit, layout.device)
         prepare(reg.__dict__["loss"], batches)
         for penalty in penalties:
             penalty.prepare(batches)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.func import vmap
 
 from ..errors import FitError, InputError
-from ..memory import default_limit, require
+from ..memory import checked_limit, require
 from ..paper.expansion import Expansion, expand
 from ..paper.influence import excess, oracle_factor
 from ..paper.minimum import Minimum
@@ -61,7 +61,7 @@ def simulate(
     with expanded(reg, population, memory_limit) as expansion:
         start, mass = expansion.minimum.point, expansion.minimum.mass
         needed = 32 * len(mass) * min(draws or math.comb(n + len(mass) - 1, n), 10**15)
-        require(needed, memory_limit or default_limit(mass.device), "The table of samples", "Set fewer draws=")
+        require(needed, checked_limit(memory_limit, mass.device), "The table of samples", "Set fewer draws=")
         counts, chances = _every_sample(mass, n) if draws is None else _random_samples(mass, n, draws, seed)
         fits = BatchedFits(expansion.minimum, expansion.coordinates, n)
         free = fits.fit(counts)
