@@ -11,9 +11,9 @@ from torch.func import grad
 
 import torchreg
 from torchreg.data.batches import Batch
-from torchreg.layout import Layout
 from torchreg.networks.gram import Rows
 from torchreg.problem.general import GeneralMap
+from torchreg.wrapped.layout import Layout
 
 
 def trained(model):

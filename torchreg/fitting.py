@@ -10,7 +10,6 @@ from . import ranks
 from .adaptive import Adaptive, AdaptiveLoss
 from .data.batches import Batches
 from .errors import InputError, MemoryLimitError
-from .layer_checks import check_layers, is_smooth
 from .networks.methods import Trainer, fit_network
 from .networks.sample import batch_shape
 from .paper.methods import PAPER_METHODS
@@ -20,11 +19,12 @@ from .problem.general import GeneralMap, TransformError
 from .problem.head import Head, find_head
 from .problem.links import Link, canonical
 from .problem.problem import Problem
+from .problem.sharded import pooled, sharded_problem
 from .regularizers.patterns import suggestion
 from .regularizers.penalties import Penalties, Strengths
 from .report import Reporter
-from .sharded import pooled, sharded_problem
 from .tuning.methods import Outcome, auto, fixed
+from .wrapped.layer_checks import check_layers, is_smooth
 
 METHODS = ("auto", "fixed", *PAPER_METHODS)
 MOST_NEWTON_PARAMETERS, MOST_AFFINE_PARAMETERS = 200, 5000

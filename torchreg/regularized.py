@@ -12,8 +12,6 @@ from .adaptive import AdaptiveLoss
 from .data.batches import Batches, Unpack
 from .errors import FitError, InputError
 from .fitting import Job, check_adaptive, check_method, prepare, run
-from .guard import full_precision, modes_kept, random_state_kept, undone_on_error
-from .layout import Layout
 from .memory import checked_limit
 from .networks.learner import Learner, is_due
 from .networks.methods import Trainer
@@ -24,6 +22,8 @@ from .regularizers.l2 import L2
 from .regularizers.penalties import AnyRegularizer, Penalties, Strengths
 from .report import Reporter, log_step
 from .result import Result, Step
+from .wrapped.guard import full_precision, modes_kept, random_state_kept, undone_on_error
+from .wrapped.layout import Layout
 
 FORMAT_VERSION = 1
 

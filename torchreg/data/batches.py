@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from ..errors import InputError
-from ..layout import Layout
+from ..wrapped.layout import Layout
 from .tensors import as_tensor, check_finite, is_array, join_rows, leaves, map_arrays, take_rows
 
 Unpack = Callable[[Any], tuple[Any, Any]]

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from ..data.batches import Batch, Batches
-from ..layout import Layout
 from ..memory import require
 from ..regularizers.penalties import Penalties
 from ..report import Reporter
 from ..result import Status
 from ..tuning.line import Precision, minimise
+from ..wrapped.layout import Layout
 from .kernels import Basis, factorize, spread_rows
 from .zero_linear import zero_linear
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..layout import seeded_normal
+from ..wrapped.layout import seeded_normal
 
 Kernel = Callable[[Tensor, Tensor], Tensor]
 

@@ -14,12 +14,12 @@ from torch import Tensor
 
 from ..curvature.factor import Factor
 from ..errors import FitError, InputError
-from ..layout import seeded_normal
 from ..problem.example_loss import ExampleLoss
 from ..problem.families import Autodiff
 from ..problem.losses import Losses, bind_loss, flatten_outputs
 from ..regularizers.penalties import Penalties, Strengths
 from ..result import Terms
+from ..wrapped.layout import seeded_normal
 from .gram import Rows
 from .prior import Prior
 from .sample import Sample

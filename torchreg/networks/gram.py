@@ -18,11 +18,11 @@ from torch.func import grad, vmap
 
 from ..data.batches import Batch
 from ..data.tensors import join_rows, leaves, with_leaves
-from ..layers import differentiable
-from ..layout import Layout
 from ..problem.general import Forward
 from ..problem.links import IDENTITY, Link
 from ..problem.losses import flatten_outputs, unflatten_outputs
+from ..wrapped.layers import differentiable
+from ..wrapped.layout import Layout
 
 SKETCH_PER_ROW = 32  # columns; the Gram matrix's eigenvalues then err by about 32^-0.5
 CPU_CHUNK_BYTES = 2**26  # larger chunks of gradients are no faster

@@ -9,12 +9,12 @@ from .. import ranks
 from ..data.batches import Batches
 from ..data.tensors import leaves, to_dtype
 from ..errors import InputError
-from ..guard import full_precision, modes_kept, random_state_kept
-from ..layers import eager
 from ..problem.example_loss import ExampleLoss, LossFunction
 from ..problem.links import canonical
 from ..regularizers.penalties import Penalties, Strengths
 from ..result import Step
+from ..wrapped.guard import full_precision, modes_kept, random_state_kept
+from ..wrapped.layers import eager
 from .balance import Reading, SampledLoss, read
 from .gram import Rows
 from .sample import Sample, Source

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 from .. import ranks
 from ..errors import FitError
-from ..guard import Snapshot, gradients_kept
 from ..regularizers.penalties import Strengths
 from ..result import Result, Status, Step
 from ..tuning.methods import Outcome
+from ..wrapped.guard import Snapshot, gradients_kept
 from .balance import Reading
 from .intercept import centre_outputs
 from .learner import Learner

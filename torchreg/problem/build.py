@@ -5,8 +5,8 @@ from torch import Tensor
 
 from ..data.batches import Batch, Batches
 from ..data.tensors import to_dtype
-from ..layout import Layout
 from ..memory import require
+from ..wrapped.layout import Layout
 from .affine import AffineMap, read_head
 from .designs import SharedDesign
 from .example_loss import ExampleLoss, LossFunction

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..layout import seeded_normal
+from ..wrapped.layout import seeded_normal
 
 
 class Family:

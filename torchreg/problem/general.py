@@ -11,8 +11,8 @@ from torch.func import functional_call, grad, jacrev, vjp, vmap
 from ..data.batches import Batch
 from ..data.tensors import leaves, to_dtype, with_leaves
 from ..errors import InputError
-from ..layers import differentiable
-from ..layout import Layout
+from ..wrapped.layers import differentiable
+from ..wrapped.layout import Layout
 from .designs import JacobianDesign
 from .links import IDENTITY, Link
 from .losses import flatten_outputs

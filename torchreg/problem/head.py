@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..data.batches import Batch
-from ..layout import Layout
+from ..wrapped.layout import Layout
 from .general import Forward
 from .links import IDENTITY, Link
 from .losses import flatten_outputs

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..data.tensors import leaves, take_rows, with_leaves
 from ..errors import InputError
-from ..layout import seeded_normal
+from ..wrapped.layout import seeded_normal
 from .example_loss import STAND_INS, ExampleLoss
 from .families import Autodiff, Family, Logistic, Poisson, Softmax, Square
 

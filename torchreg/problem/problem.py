@@ -8,7 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ..layout import Layout
+from ..wrapped.layout import Layout
 from .designs import Design
 from .families import Autodiff
 from .losses import Losses

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..data.batches import Batch, Batches
-from ..layout import Layout
+from ..wrapped.layout import Layout
 from .terms import Differentiated, Term
 
 

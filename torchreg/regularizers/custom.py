@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..data.batches import Batches
 from ..errors import InputError
-from ..layout import Layout
+from ..wrapped.layout import Layout
 from .base import Penalty, Regularizer
 from .hessian import PenaltyHessian
 from .patterns import suggestion

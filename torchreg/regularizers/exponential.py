@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..layout import Layout
+from ..wrapped.layout import Layout
 
 Parameters = Mapping[str, Tensor]
 

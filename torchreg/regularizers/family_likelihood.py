@@ -13,10 +13,10 @@ from torch import Tensor
 
 from ..data.batches import Batch
 from ..errors import InputError
-from ..layout import Layout
 from ..problem.designs import SharedDesign
 from ..problem.families import Softmax
 from ..problem.features import Dense, Sparse, WithIntercept
+from ..wrapped.layout import Layout
 from .exponential import ExponentialFamily, ScaleDerivatives, Statistics
 from .hessian import Coupling, PenaltyHessian
 from .likelihood import Likelihood, LikelihoodTerm

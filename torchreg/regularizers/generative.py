@@ -9,8 +9,8 @@ from torch import Tensor
 from ..data.batches import Batch, Batches
 from ..data.tensors import is_array, map_arrays
 from ..errors import InputError
-from ..guard import full_precision, modes_kept
-from ..layout import Layout
+from ..wrapped.guard import full_precision, modes_kept
+from ..wrapped.layout import Layout
 from .base import Penalty, Regularizer
 from .exponential import closed_form_model
 from .family_likelihood import FamilyLikelihood

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..layout import Layout
+from ..wrapped.layout import Layout
 from .patterns import matching, suggestion
 
 Per = str | Mapping[str, Any] | Sequence[Any]

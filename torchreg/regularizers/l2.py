@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..data.tensors import as_tensor, check_finite
 from ..errors import InputError
-from ..layout import Layout, unwrap
+from ..wrapped.layout import Layout, unwrap
 from .base import Penalty, Posterior, Regularizer
 from .evidence import group_strengths
 from .grouping import Per, group

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from ..data.batches import PROBE_ROWS, Batch
 from ..errors import InputError
-from ..layout import Layout
 from ..problem.general import GeneralMap
+from ..wrapped.layout import Layout
 from .terms import Differentiated, Term
 
 LogProb = Callable[[nn.Module, Any, Any], Tensor]

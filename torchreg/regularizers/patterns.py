@@ -5,7 +5,7 @@ from difflib import get_close_matches
 from fnmatch import fnmatchcase
 
 from ..errors import InputError
-from ..layout import Layout
+from ..wrapped.layout import Layout
 
 Patterns = str | Sequence[str]
 

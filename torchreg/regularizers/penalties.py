@@ -10,7 +10,7 @@ from torch import Tensor
 from ..adaptive import Adaptive
 from ..data.tensors import as_tensor
 from ..errors import InputError
-from ..layout import Layout
+from ..wrapped.layout import Layout
 from .base import Penalty, Regularizer
 from .custom import Custom, PenaltyFunction
 from .l2 import positive_semidefinite

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..layout import Layout
+from ..wrapped.layout import Layout
 from .base import Penalty, Posterior, Regularizer
 from .evidence import GroupEvidence
 from .hessian import Coupling, PenaltyHessian

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.func import grad, jacrev
 
-from ..layout import seeded_normal
+from ..wrapped.layout import seeded_normal
 from .hessian import Coupling, PenaltyHessian
 
 DIRECTIONS_PER_PASS = 64

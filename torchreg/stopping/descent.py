@@ -10,8 +10,6 @@ from .. import ranks
 from ..data.batches import Batches, Unpack
 from ..errors import FitError, InputError
 from ..fitting import check_adaptive, prepare
-from ..guard import full_precision, modes_kept, undone_on_error
-from ..layout import Layout
 from ..memory import checked_limit
 from ..problem.build import bound_problem
 from ..problem.example_loss import LossFunction
@@ -20,6 +18,8 @@ from ..problem.links import canonical
 from ..problem.problem import Problem
 from ..result import Status
 from ..tuning.scorers import summarise
+from ..wrapped.guard import full_precision, modes_kept, undone_on_error
+from ..wrapped.layout import Layout
 from .runs import Runs, shadow_runs
 
 # The risk varies with the logarithm of time, so the run goes on to a multiple of the best step so far.

@@ -12,12 +12,12 @@ from ..data.batches import Batches
 from ..data.tensors import as_tensor
 from ..errors import InputError
 from ..fitting import Job, build_problem, prepare
-from ..guard import full_precision
 from ..memory import checked_limit
 from ..paper.coordinates import Coordinates
 from ..paper.expansion import Expansion, expansion_of
 from ..regularized import Regularized
 from ..report import Reporter
+from ..wrapped.guard import full_precision
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .data.batches import Batch
-from .data.tensors import leaves
-from .errors import InputError
+from ..data.batches import Batch
+from ..data.tensors import leaves
+from ..errors import InputError
 from .layers import eager
 
 Trace = list[tuple[str, Tensor]]  # the values that pass between layers, each with the layer that made it

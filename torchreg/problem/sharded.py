@@ -10,16 +10,16 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from . import ranks
-from .data.batches import Batch, Batches
-from .data.tensors import join_rows
-from .problem.affine import AffineMap, read_head
-from .problem.build import bound_problem
-from .problem.designs import SharedDesign
-from .problem.example_loss import LossFunction
-from .problem.features import Features
-from .problem.head import Head
-from .problem.problem import Problem
+from .. import ranks
+from ..data.batches import Batch, Batches
+from ..data.tensors import join_rows
+from .affine import AffineMap, read_head
+from .build import bound_problem
+from .designs import SharedDesign
+from .example_loss import LossFunction
+from .features import Features
+from .head import Head
+from .problem import Problem
 
 
 class Sharded(Features):
