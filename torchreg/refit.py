@@ -14,6 +14,7 @@ from torch import Tensor
 from .curvature.base import Form, Purpose
 from .curvature.softmax import Solve, with_exact_shift
 from .errors import FitError
+from .problem.designs import SharedDesign
 from .problem.problem import Point
 from .regularizers.terms import Term
 
@@ -69,6 +70,14 @@ def refit(point: Point, term: Term, form: Form, tolerance: float | None = None) 
             product = step @ change
             pairs.append((step, change, product.reciprocal().where(product > 0, 0)))
     return Fit(point, False)
+
+
+def confirmed(fit: Fit, term: Term, form: Form, tolerance: float | None = None) -> Fit:
+    """Finish in float64 a fit that was made on a float32 copy of the features."""
+    point = fit.point
+    if not (point.problem.map.affine and isinstance(point.design, SharedDesign) and point.design.features.unround()):
+        return fit
+    return refit(point.problem.at(point.theta), term, form, tolerance)
 
 
 def _preconditioner(point: Point, term: Term, form: Form) -> Solve:

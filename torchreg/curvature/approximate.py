@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ..problem.designs import SharedDesign
 from ..problem.problem import Point
+from ..problem.products import float32_is_full
 from ..regularizers.terms import Term
 from .base import Curvature, Form, Purpose
 from .factor import Factor
@@ -51,7 +52,7 @@ class KroneckerForm(Form):
         penalties = term.diagonal(point.theta)[design.index]
         if self._basis is None:
             weights = point.curvature.mean(1)
-            gram = design.features.gram(weights / weights.sum(), fast=True)
+            gram = design.features.gram(weights / weights.sum(), fast=float32_is_full(weights.device))
             gram.diagonal().mul_(1 + 1e-5)  # above float32 rounding
             penalty = penalties.mean(0) / weights.sum()
             vectors = diagonalize(Factor(gram + penalty.diag()), penalty)[1]

@@ -62,6 +62,18 @@ class Form:
         return self.cost > 3e6
 
 
+class Reused(Form):
+    """One factorization for every step, where the fit will barely move."""
+
+    cost, patience = float("inf"), 30
+
+    def __init__(self, curvature: Curvature) -> None:
+        self.curvature = curvature
+
+    def __call__(self, point: Point, term: Term, purpose: Purpose) -> Curvature:
+        return self.curvature
+
+
 def patience_for(cost: float, pass_entries: float) -> int:
     """Refit steps, each two memory-bound passes over the data, that take as long as one factorization."""
     steps = cost / (15 * pass_entries + 4e6)

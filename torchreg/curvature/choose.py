@@ -2,6 +2,7 @@
 
 from ..problem.designs import HeadDesign, SharedDesign
 from ..problem.problem import Point
+from ..problem.products import float32_is_full
 from ..regularizers.terms import Term
 from .approximate import DiagonalForm, KroneckerForm
 from .base import Form, patience_for
@@ -50,6 +51,7 @@ def choose_form(point: Point, term: Term, limit: int, whole: bool = False) -> Fo
     if isinstance(design, SharedDesign) and design.index.numel() == size and not design.features.sparse:
         columns = design.features.columns
         if columns <= min(n, LARGEST_SIDE) and 48 * columns**2 <= limit and not term.dense:
+            design.features.round(limit / 4 * float32_is_full(point.theta.device))
             return KroneckerForm()
     return DiagonalForm()
 
@@ -77,6 +79,10 @@ def _blocks(design: SharedDesign, point: Point, term: Term, limit: int) -> Outpu
         return None
     # Float32 products pay early, but a quadratic loss has an exact score, which keeps its digits for longer.
     fast = n * columns * side > (FAST_QUADRATIC_FROM if moved.equal(point.curvature) else FAST_FROM)
+    # A nearly square matrix is too ill-conditioned for them.
+    fast = fast and max(n, columns) > 4 * side and not features.sparse and float32_is_full(point.theta.device)
+    if fast:
+        features.round(limit / 4)
     gram = RowGram(features, fast)
     makers: list[BlockMaker] = [
         Dual(gram) if dual else Primal(features, limit / 8 / distinct, fast) for _ in range(count)

@@ -23,12 +23,12 @@ class RowGram:
     """G for one shape of penalty, which every output and strength can share."""
 
     def __init__(self, features: Features, fast: bool = False) -> None:
-        self.features = features
-        self.fast = fast and features.columns > 4 * features.rows
+        self.features, self.fast = features, fast
         self._penalty: Tensor | None = None
 
     def use_float64(self) -> None:
         self.fast, self._penalty = False, None
+        self.features.unround()
 
     def scale_for(self, penalty: Tensor) -> float:
         """c such that G = `matrix` / c."""

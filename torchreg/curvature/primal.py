@@ -27,9 +27,7 @@ class Primal:
     def __init__(self, features: Features, budget: float, fast: bool = False) -> None:
         """`fast` allows float32 products, and `budget` is the memory for the turned features."""
         self.features, self.budget = features, budget
-        rows, columns = features.rows, features.columns
-        self.fast = fast and rows > 4 * columns and not features.sparse
-        self._may_drift = self.fast and rows > 10 * columns
+        self.fast, self._may_drift = fast, fast and features.rows > 10 * features.columns
         self._weights: Tensor | None = None
         self._gram: Tensor | None = None
         self._basis: Basis | None = None
@@ -71,6 +69,7 @@ class Primal:
 
     def _use_float64(self) -> None:
         self.fast, self._gram, self._basis = False, None, None
+        self.features.unround()
 
 
 class Cholesky(Block):

@@ -14,6 +14,7 @@ from ..data.tensors import check_finite, join_rows, leaves
 from .designs import Design, HeadDesign, SharedDesign, TaskDesign
 from .features import Dense, Features, Sparse, WithIntercept
 from .head import Head, HeadInput
+from .products import float32_is_full
 
 SMALL = 2**19  # entries below which a float64 copy costs less than working around it
 STORED_ENTRIES = 2**21  # batches are joined into chunks of about this size
@@ -69,7 +70,8 @@ def read_head(head: Head, batches: Batches, penalised: Tensor, limit: int) -> tu
             centre = ranks.gathered(_centre(matrix), matrix.device)[0] if free_bias else None  # one for all ranks
             # Tall float32 data stays float32. The dual form's differences of products need float64.
             tall = matrix.numel() > SMALL and (batches.whole is None or len(matrix) > 4 * matrix.shape[1])
-            dtype = torch.promote_types(matrix.dtype, torch.float32) if tall else torch.float64
+            kept = tall and float32_is_full(matrix.device)
+            dtype = torch.promote_types(matrix.dtype, torch.float32) if kept else torch.float64
         matrix = matrix.to(dtype)
         store.append(matrix if centre is None else matrix - centre.to(dtype))
 

@@ -5,16 +5,16 @@ Results are float64. With `fast`, the large products inside are float32.
 
 import warnings
 from collections.abc import Iterator
-from itertools import pairwise
 
 import torch
 from torch import Tensor
 
 from ..data.store import RowStore
+from .products import lower_product, mirrored, product
 
 CHUNK_ENTRIES = 2**19  # a chunk and its products stay in the CPU's cache
 CUDA_CHUNK_ENTRIES = 2**25
-TILE = 96  # narrower tiles save more of a symmetric product, but multiply less efficiently
+ROUNDED_FROM = 2**20  # bytes; smaller features stay in the cache in any precision
 
 
 def chunk_rows(columns: int, device: torch.device, least: int = 512) -> int:
@@ -25,6 +25,13 @@ class Features:
     rows: int
     columns: int
     sparse = False
+
+    def round(self, budget: float) -> None:
+        """Let every product but the exact ones read a float32 copy, if that fits into `budget` bytes."""
+
+    def unround(self) -> bool:
+        """Drop that copy, and say whether there was one."""
+        return False
 
     def times(self, matrix: Tensor) -> Tensor:
         """X M."""
@@ -53,8 +60,8 @@ class Features:
 
 class Dense(Features):
     def __init__(self, store: RowStore) -> None:
-        self.store = store
-        self.rows, self.columns, self.dtype = store.rows, store.first.shape[1], store.first.dtype
+        self.store = self._read = store  # `_read` is the copy that `times` and the fast products read
+        self.rows, self.columns = store.rows, store.first.shape[1]
 
     @classmethod
     def of(cls, matrix: Tensor) -> "Dense":
@@ -62,40 +69,50 @@ class Dense(Features):
         store.append(matrix)
         return cls(store)
 
+    def round(self, budget: float) -> None:
+        if self._read.first.dtype == torch.float64 and ROUNDED_FROM < 4 * self.rows * self.columns <= budget:
+            self._read = RowStore(budget)
+            for _, part in self.store:
+                self._read.append(part.float())
+
+    def unround(self) -> bool:
+        rounded, self._read = self._read is not self.store, self.store
+        return rounded
+
     def times(self, matrix: Tensor) -> Tensor:
-        matrix = matrix.to(self.dtype)
-        parts = [part @ matrix for _, part in self.store]
+        matrix = matrix.to(self._read.first.dtype)
+        parts = [product(part, matrix) for _, part in self._read]
         return (parts[0] if len(parts) == 1 else torch.cat(parts)).double()
 
     def transposed_times(self, matrix: Tensor) -> Tensor:
-        matrix = matrix.to(self.dtype)
-        first, *others = ((matrix[rows].T @ part).double() for rows, part in self.store)
+        matrix = matrix.to(self._read.first.dtype)
+        first, *others = (product(matrix[rows].T, part).double() for rows, part in self._read)
         return sum(others, first).T
 
     def rotated(self, matrix: Tensor, fast: bool = False) -> Iterator[tuple[slice, Tensor]]:
         matrix = matrix.float() if fast else matrix
         for rows, chunk in self.chunks(fast, max(matrix.shape)):
-            yield rows, chunk @ matrix
+            yield rows, product(chunk, matrix)
 
     def gram(self, weights: Tensor, fast: bool = False) -> Tensor:
         weights = weights.float() if fast else weights
         total = None
         for rows, chunk in self.chunks(fast, self.columns):
-            part = _lower_product(chunk * weights[rows, None], chunk)
+            part = lower_product((chunk * weights[rows, None]).T, chunk.T)
             total = part.double() if total is None else total.add_(part)
         assert total is not None
-        return _mirrored(total)
+        return mirrored(total)
 
     def row_gram(self, scales: Tensor, fast: bool = False) -> Tensor:
-        parts = [part for _, part in self.store]
+        parts = [part for _, part in (self._read if fast else self.store)]
         matrix = parts[0] if len(parts) == 1 else torch.cat(parts)
         width, dtype = 2 * chunk_rows(self.rows, matrix.device), torch.float32 if fast else torch.float64
         total = scales.new_zeros(self.rows, self.rows)
         largest = scales.max().clamp(min=1e-300)  # keeps float32 in range
         for block, roots in zip(matrix.split(width, 1), (scales / largest).sqrt().to(dtype).split(width), strict=True):
-            scaled = (block.to(dtype) * roots).T
-            total += _lower_product(scaled, scaled)
-        return _mirrored(total).mul_(largest)
+            scaled = block.to(dtype) * roots
+            total += lower_product(scaled, scaled)
+        return mirrored(total).mul_(largest)
 
     def squares(self, weights: Tensor) -> Tensor:
         total = weights.new_zeros(weights.shape[1], self.columns)
@@ -105,27 +122,11 @@ class Dense(Features):
 
     def chunks(self, fast: bool, width: int, least: int = 512) -> Iterator[tuple[slice, Tensor]]:
         step = chunk_rows(width, self.store.first.device, least)
-        for rows, part in self.store:
+        for rows, part in self._read if fast else self.store:
             for start in range(0, len(part), step):
                 chunk = part[start : start + step]
                 where = slice(rows.start + start, rows.start + start + len(chunk))
                 yield where, chunk.float() if fast else chunk.double()
-
-
-def _lower_product(left: Tensor, right: Tensor) -> Tensor:
-    """left^T right, of which only the lower triangle is certain to be filled."""
-    size = left.shape[1]
-    tiles = min(size // TILE, 8)
-    if tiles < 2:
-        return left.T @ right
-    product = left.new_zeros(size, size)
-    for start, stop in pairwise(size * tile // tiles for tile in range(tiles + 1)):
-        product[start:, start:stop] = left[:, start:].T @ right[:, start:stop]
-    return product
-
-
-def _mirrored(lower: Tensor) -> Tensor:
-    return lower if len(lower) < 2 * TILE else lower.tril().add_(lower.tril(-1).T)
 
 
 class Sparse(Features):
@@ -192,6 +193,12 @@ class WithIntercept(Features):
     def __init__(self, inner: Features) -> None:
         self.inner = inner
         self.rows, self.columns, self.sparse = inner.rows, inner.columns + 1, inner.sparse
+
+    def round(self, budget: float) -> None:
+        self.inner.round(budget)
+
+    def unround(self) -> bool:
+        return self.inner.unround()
 
     def times(self, matrix: Tensor) -> Tensor:
         return self.inner.times(matrix[:-1]) + matrix[-1]

@@ -28,7 +28,13 @@ class Sharded(Features):
     def __init__(self, local: Features, device: torch.device) -> None:
         first, self.rows = ranks.span(local.rows, device)
         self.local, self.own = local, slice(first, first + local.rows)
-        self.columns, self.sparse = local.columns, local.sparse
+        self.columns, self.sparse, self.device = local.columns, local.sparse, device
+
+    def round(self, budget: float) -> None:
+        self.local.round(budget)
+
+    def unround(self) -> bool:
+        return any(ranks.gathered(self.local.unround(), self.device))
 
     def times(self, matrix: Tensor) -> Tensor:
         product = matrix.new_zeros(self.rows, matrix.shape[1], dtype=torch.float64)

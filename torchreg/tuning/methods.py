@@ -115,6 +115,7 @@ def conclude(search: Search, trial: Trial, status: Status, method: str, given: S
         raise FitError("The fit diverged: its estimated risk is not finite at any strength. Rescale the inputs.")
     if search.reporter.writer is not None and search.reporter.steps[-1].risk != trial.risk:
         search.record(trial)  # a dashboard's last value is the answer
+    terms = search.scorer.terms(trial)
     point, converged = search.scorer.final_fit(trial)
     # Separated classes have no minimum without a penalty: the fit ends only because their loss rounds to 0.
     converged = converged and bool(point.curvature.sum() > 1e-12 * search.start.curvature.sum())
@@ -125,7 +126,7 @@ def conclude(search: Search, trial: Trial, status: Status, method: str, given: S
         search.reporter,
         risk=trial.risk,
         risk_error=trial.risk_error,
-        terms=search.scorer.terms(trial),
+        terms=terms,
         status=status if converged else Status.NOT_CONVERGED,
         curve=tuple(search.curve),
         method=method,

@@ -7,11 +7,11 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ..curvature.base import Curvature, Form, Purpose
+from ..curvature.base import Curvature, Form, Purpose, Reused
 from ..curvature.choose import choose_form
 from ..curvature.coupled import CoupledForm
 from ..problem.problem import Point
-from ..refit import Fit, refit
+from ..refit import Fit, confirmed, refit
 from ..regularizers.penalties import Penalties, Strengths
 from ..regularizers.terms import Term
 from ..result import Terms
@@ -79,7 +79,7 @@ class Scorer:
 
     def final_fit(self, trial: Trial) -> Fit:
         """The fit on all the data."""
-        return Fit(trial.point, trial.converged)
+        raise NotImplementedError
 
 
 def _one_scaled(penalties: Penalties, trial: Trial, entry: int, factor: float, others: float) -> Strengths:
@@ -119,6 +119,10 @@ class OneStep(Scorer):
         bias = (point.gradient * (moved.outputs - point.outputs)).sum() / point.problem.n
         parts = [bias, stiffer - cross, self._score(moved, raised) - stiffer - bias, cross - base]
         return Terms(*(torch.stack(parts) / self.nudge).tolist())
+
+    def final_fit(self, trial: Trial) -> Fit:
+        term = self.penalties.term(trial.strengths)
+        return confirmed(Fit(trial.point, trial.converged), term, Reused(trial.curvature))
 
     def _nudged(self, trial: Trial, moving: Term) -> Point:
         return trial.point.stepped(-self.nudge * trial.curvature.solve(moving.gradient(trial.point.theta)))
@@ -204,7 +208,8 @@ class Folds(Scorer):
     def final_fit(self, trial: Trial) -> Fit:
         term = self.penalties.term(trial.strengths)
         form = choose_form(trial.point, term, self.limit)
-        return refit(trial.point, term, form, None if form.exact else FINAL_TOLERANCE)
+        tolerance = None if form.exact else FINAL_TOLERANCE
+        return confirmed(refit(trial.point, term, form, tolerance), term, form, tolerance)
 
     def _without(self, point: Point, held: Tensor) -> Point:
         return Point(self.start.problem.reweighted((~held).double()), point.theta, point.outputs)
