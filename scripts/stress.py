@@ -67,7 +67,7 @@ def excess_over_grid(reg: torchreg.Regularized, data: Data, result: torchreg.Res
         trial = scorer([chosen * math.exp(position)], trial)
         if position == 0:
             own = trial.risk
-        if trial.risk < lowest and (position >= 0 or one_step_holds(trial, scorer, LIMIT)):
+        if trial.risk < lowest and (position >= 0 or one_step_holds(trial, scorer)):
             lowest = trial.risk
         if position < 0 and trial.risk - saturated > 20 * (lowest - saturated):
             break

@@ -42,6 +42,7 @@ class Job:
     reporter: Reporter
     limit: int
     trainer: Trainer | None = None
+    guess: float | None = None  # as `auto` takes it
 
 
 def check_method(method: str, has_strength: bool, trainer: object) -> None:
@@ -81,7 +82,7 @@ def run(job: Job) -> Outcome:
     prepare(job.loss, job.batches)
     outcome = _on_all_data(job, partial(model.adapt, solve=solve)) if isinstance(model, Adaptive) else solve(job)
     ranks.copy_from_first([outcome.theta, *outcome.strengths])
-    return outcome
+    return outcome.with_terms()
 
 
 def solve(job: Job) -> Outcome:
@@ -108,7 +109,9 @@ def solve(job: Job) -> Outcome:
     if job.method == "fixed":
         assert job.strengths is not None
         return fixed(problem, job.penalties, job.strengths, job.reporter, job.limit)
-    return PAPER_METHODS.get(job.method, auto)(problem, job.penalties, job.reporter, job.limit)
+    if job.method == "auto":
+        return auto(problem, job.penalties, job.reporter, job.limit, job.guess)
+    return PAPER_METHODS[job.method](problem, job.penalties, job.reporter, job.limit)
 
 
 def build_problem(job: Job) -> Problem:

@@ -19,6 +19,7 @@ MOST_COUPLING = 3e10  # when there is no other exact form
 MOST_BLOCKS = 1e10  # for several wide blocks; past it, a few well-preconditioned fits are faster
 LARGEST_SIDE, LARGEST_SPARSE_SIDE, NARROW_SIDE = 5000, 500, 200
 FAST_FROM, FAST_QUADRATIC_FROM = 5e6, 1e8  # multiplications in a Gram matrix
+THINNED_FROM = 800  # rows, in the dual
 MOST_FREE_COLUMNS = 0.1  # of the rows, in the dual
 
 
@@ -78,14 +79,21 @@ def _blocks(design: SharedDesign, point: Point, term: Term, limit: int) -> Outpu
     if distinct > 1 and cost > MOST_BLOCKS * (10 if dual else 1) and side > NARROW_SIDE:
         return None
     # Float32 products pay early, but a quadratic loss has an exact score, which keeps its digits for longer.
-    fast = n * columns * side > (FAST_QUADRATIC_FROM if moved.equal(point.curvature) else FAST_FROM)
-    # A nearly square matrix is too ill-conditioned for them.
-    fast = fast and max(n, columns) > 4 * side and not features.sparse and float32_is_full(point.theta.device)
+    quadratic = moved.equal(point.curvature)
+    fast = n * columns * side > (FAST_QUADRATIC_FROM if quadratic else FAST_FROM)
+    # Least squares on a nearly square matrix is too ill-conditioned for them.
+    fast = (
+        fast
+        and not (quadratic and max(n, columns) <= 4 * side)
+        and not features.sparse
+        and float32_is_full(point.theta.device)
+    )
     if fast:
         features.round(limit / 4)
     gram = RowGram(features, fast)
+    thins = n >= THINNED_FROM and not quadratic and point.problem.groups is None
     makers: list[BlockMaker] = [
-        Dual(gram) if dual else Primal(features, limit / 8 / distinct, fast) for _ in range(count)
+        Dual(gram, quadratic, thins) if dual else Primal(features, limit / 8 / distinct, fast) for _ in range(count)
     ]
     patience = patience_for(distinct * n**3 / 3 if dual else cost, n * columns)
     return OutputsForm(

@@ -17,6 +17,8 @@ from .block import Block, multiple_of, span_of
 from .factor import FAST_PIVOT, Factor
 
 LEAST_WEIGHT = 1e-10  # of the largest; leverage is divided by w
+MOST_SCANNED = 250  # rows; past it, an eigenbasis that serves one w costs more than the fits that it saves
+LIGHT_SHARE, LIGHT_LOAD = 0.01, 0.1  # bounds on the rows left out: their share of w G, and each one's w G
 
 
 class RowGram:
@@ -45,32 +47,76 @@ class RowGram:
 
 
 class Dual:
-    """Makes blocks, reusing an eigenbasis of S G S while w stays the same."""
+    """Makes blocks. If w is `constant`, one eigenbasis of S G S serves every strength."""
 
-    def __init__(self, gram: RowGram) -> None:
-        self.gram = gram
+    def __init__(self, gram: RowGram, constant: bool = True, thins: bool = False) -> None:
+        """`thins` lets it leave out the rows that have next to no curvature, as most have under a hinge."""
+        self.gram, self.thins = gram, thins
+        self._scans = constant or gram.features.rows <= MOST_SCANNED
         self._basis: tuple[Tensor, Tensor, Tensor, Tensor] | None = None
 
     def __call__(self, weights: Tensor, penalty: Tensor, purpose: Purpose) -> Block:
         factor = self.gram.scale_for(penalty)
         scale = weights.clamp(min=LEAST_WEIGHT * weights.max()).sqrt()[:, None]
-        inner = self._inner(weights, scale, factor, purpose)
+        rows = _heavy_rows(weights, self.gram.matrix.diagonal() / factor) if self.thins else None
+        inner = (
+            self._inner(weights, scale, factor, purpose) if rows is None else Thinned(self.gram, scale, factor, rows)
+        )
         if self.gram.fast and inner.smallest_pivot < FAST_PIVOT:
             self.gram.use_float64()
             return self(weights, penalty, purpose)
+        if isinstance(inner, Thinned):
+            return ThinnedBlock(self.gram, inner.scale, penalty, inner)
         return DualBlock(self.gram, scale, penalty, inner)
 
     def _inner(self, weights: Tensor, scale: Tensor, factor: float, purpose: Purpose) -> "Factor | Eigen":
         basis = self._basis
         if basis is None or basis[0] is not self.gram.matrix or not weights.equal(basis[1]):
-            matrix = scale * self.gram.matrix * scale.T
-            if purpose is not Purpose.SCAN:
-                matrix /= factor
-                matrix.diagonal().add_(1)
-                return Factor(matrix)
-            values, vectors = torch.linalg.eigh(matrix)
-            basis = self._basis = (self.gram.matrix, weights, values.clamp(min=0), vectors)
+            if purpose is not Purpose.SCAN or not self._scans:
+                return _factor_of(self.gram.matrix, scale, factor)
+            basis = self._basis = (self.gram.matrix, weights, *self._eigenbasis(scale))
         return Eigen(basis[2] / factor, basis[3])
+
+    def _eigenbasis(self, scale: Tensor) -> tuple[Tensor, Tensor]:
+        matrix = (scale * self.gram.matrix).mul_(scale.T)
+        # The smallest eigenvalue is lost in float32 rounding if the largest is far above it.
+        if self.gram.fast and (size := matrix.norm()) > 0:
+            values, vectors = torch.linalg.eigh((matrix / size).float())
+            if values[min(1, len(values) - 1)] > FAST_PIVOT * values[-1] / 10:
+                return values.clamp(min=0).double() * size, vectors.double()
+        values, vectors = torch.linalg.eigh(matrix)
+        return values.clamp(min=0), vectors
+
+
+def _factor_of(gram: Tensor, scale: Tensor, factor: float) -> Factor:
+    matrix = (scale / factor * gram).mul_(scale.T)
+    matrix.diagonal().add_(1)
+    return Factor(matrix)
+
+
+def _heavy_rows(weights: Tensor, prior_variances: Tensor) -> Tensor | None:
+    """The rows that hold nearly all of the curvature, if they are few enough to be worth picking out."""
+    loads, order = (weights * prior_variances).sort()
+    light = int(((loads.cumsum(0) < LIGHT_SHARE * loads.sum()) & (loads < LIGHT_LOAD)).sum())
+    return order[light:].sort().values if light > len(order) / 3 else None
+
+
+class Thinned:
+    """B with w set to zero outside `rows`, with the interface of a `Factor`."""
+
+    def __init__(self, gram: RowGram, scale: Tensor, factor: float, rows: Tensor) -> None:
+        self.gram, self.factor, self.rows = gram.matrix, factor, rows
+        self.scale = torch.zeros_like(scale).index_copy_(0, rows, scale[rows])
+        self.heavy = _factor_of(self.gram.index_select(0, rows).index_select(1, rows), scale[rows], factor)
+        self.smallest_pivot = self.heavy.smallest_pivot
+
+    def solve(self, right: Tensor) -> Tensor:
+        return right.index_copy(0, self.rows, self.heavy.solve(right[self.rows]))
+
+    @property
+    def root(self) -> Tensor:
+        """Without the columns of the light rows, which S sends to zero."""
+        return self.gram.new_zeros(len(self.gram), len(self.rows)).index_copy_(0, self.rows, self.heavy.root)
 
 
 class Eigen:
@@ -94,10 +140,10 @@ class Eigen:
 class DualBlock(Block):
     name = "n x n dual"
 
-    def __init__(self, gram: RowGram, scale: Tensor, penalty: Tensor, inner: Factor | Eigen) -> None:
+    def __init__(self, gram: RowGram, scale: Tensor, penalty: Tensor, inner: Factor | Eigen | Thinned) -> None:
         self.features, self.free, self.scale, self.inner = gram.features, gram.free, scale, inner
         self.prior = penalty.reciprocal().where(penalty > 0, 0)[:, None]
-        self.columns = scale * gram.free_columns
+        self.free_columns, self.columns = gram.free_columns, scale * gram.free_columns
         self.solved_columns = inner.solve(self.columns)
         self.free_covariance = _inverse(self.columns.T @ self.solved_columns)
 
@@ -149,6 +195,19 @@ class DualBlock(Block):
         """M."""
         root = self.inner.root
         return root @ root.T - self.solved_columns @ self.free_covariance @ self.solved_columns.T
+
+
+class ThinnedBlock(DualBlock):
+    name = "dual on the rows with curvature"
+    inner: Thinned
+
+    def leverage(self) -> Tensor:
+        """The prior variance less what the heavy rows explain, which needs no division by w."""
+        gram, rows, factor = self.inner.gram, self.inner.rows, self.inner.factor
+        reach = gram.index_select(0, rows).mul_(self.scale[rows] / factor)
+        free = self.free_columns - reach.T @ self.solved_columns[rows]
+        explained = torch.linalg.vector_norm(self.inner.heavy.whiten(reach), dim=0).square()
+        return gram.diagonal() / factor - explained + (free @ self.free_covariance * free).sum(1)
 
 
 def _turned(vectors: Tensor, stack: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 FLAT = 1e-13  # curvature below this, with the diagonal scaled to 1, is rounding error
 FAST_PIVOT = 1e-3  # float32 rounding is about 1e-6 of the diagonal, so leverage keeps 3 digits
+WHOLE_INVERSE = 200
 
 
 class Factor:
@@ -14,23 +15,25 @@ class Factor:
     directions and flips the negative ones."""
 
     def __init__(self, matrix: Tensor) -> None:
-        self.matrix = matrix
         self._lower, failed = torch.linalg.cholesky_ex(matrix)
         self.smallest_pivot = float(((self._lower.diagonal().square() / matrix.diagonal()).min()).where(failed == 0, 0))
         self.definite = self.smallest_pivot > FLAT
+        self._matrix = None if self.definite else matrix
+
+    def whiten(self, right: Tensor) -> Tensor:
+        """`root`^T times a matrix."""
+        return torch.linalg.solve_triangular(self._lower, right, upper=False) if self.definite else self.root.T @ right
 
     def solve(self, right: Tensor) -> Tensor:
         if not self.definite:
             return self.root @ (self.root.T @ right)
-        half = torch.linalg.solve_triangular(self._lower, right, upper=False)
-        return torch.linalg.solve_triangular(self._lower.T, half, upper=True)
+        return torch.linalg.solve_triangular(self._lower.T, self.whiten(right), upper=True)
 
     @cached_property
     def root(self) -> Tensor:
         """R with R R^T = the inverse."""
         if self.definite:
-            identity = torch.eye(len(self.matrix), dtype=self.matrix.dtype, device=self.matrix.device)
-            return torch.linalg.solve_triangular(self._lower.T, identity, upper=True)
+            return _triangular_inverse(self._lower).T
         values, vectors = self._spectrum
         sizes = values.abs()
         return vectors * sizes.rsqrt().where(sizes > FLAT * sizes.max(), 0)
@@ -41,7 +44,21 @@ class Factor:
 
     @cached_property
     def _spectrum(self) -> tuple[Tensor, Tensor]:
-        diagonal = self.matrix.diagonal().abs()
+        assert self._matrix is not None
+        diagonal = self._matrix.diagonal().abs()
         scale = diagonal.rsqrt().where(diagonal > 0, 0)[:, None]
-        values, vectors = torch.linalg.eigh((scale * self.matrix * scale.T).nan_to_num(0, 0, 0))
+        values, vectors = torch.linalg.eigh((scale * self._matrix * scale.T).nan_to_num(0, 0, 0))
         return values, scale * vectors
+
+
+def _triangular_inverse(lower: Tensor) -> Tensor:
+    """By halves, since one solve against the identity spends most of its work on zeros."""
+    size, half = len(lower), len(lower) // 2
+    if size <= WHOLE_INVERSE:
+        identity = torch.eye(size, dtype=lower.dtype, device=lower.device)
+        return torch.linalg.solve_triangular(lower, identity, upper=False)
+    inverse = lower.new_zeros(size, size)
+    inverse[:half, :half] = first = _triangular_inverse(lower[:half, :half])
+    inverse[half:, half:] = second = _triangular_inverse(lower[half:, half:])
+    inverse[half:, :half].addmm_(second, lower[half:, :half] @ first, alpha=-1)
+    return inverse

@@ -39,6 +39,7 @@ class Expansion(NamedTuple):
     lower: Tensor
     width: float
     outcome: "Outcome"
+    guess: float | None  # for the next fit
 
     @property
     def risk(self) -> float:
@@ -72,7 +73,9 @@ class KernelFit:
     outputs: int
     bias: bool
 
-    def linear(self, features: Tensor | _Chunks, columns: int, reporter: Reporter) -> "Outcome":
+    def linear(
+        self, features: Tensor | _Chunks, columns: int, reporter: Reporter, guess: float | None = None
+    ) -> "Outcome":
         """The job, on a linear model of the features. Its parameters have the kernel machine's names."""
         whole = isinstance(features, Tensor)
         device = self.job.batches.layout.device
@@ -86,9 +89,11 @@ class KernelFit:
         )
         penalties = Penalties(self.job.penalties.regularizer, layout)
         penalties.dtype = self.job.penalties.dtype
-        return self.solve(replace(self.job, batches=batches, penalties=penalties, reporter=reporter))
+        return self.solve(replace(self.job, batches=batches, penalties=penalties, reporter=reporter, guess=guess))
 
-    def at(self, kernel: ScaledKernel, width: float, count: int | None, reporter: Reporter) -> Expansion:
+    def at(
+        self, kernel: ScaledKernel, width: float, count: int | None, reporter: Reporter, guess: float | None = None
+    ) -> Expansion:
         """The fit with this width on up to `count` centres."""
         points = self.data.args[0]
         rows = spread_rows(points, count or MOST_CENTRES)
@@ -98,7 +103,11 @@ class KernelFit:
         basis, own = factorize(kernel(candidates, candidates, width))
         centres = candidates[basis.kept]
         features = own if every_row else self._features(kernel, width, centres, basis)
-        return Expansion(centres, basis.lower, width, self.linear(features, len(centres), reporter))
+        outcome = self.linear(features, len(centres), reporter, guess)
+        result = outcome.result
+        moved = float((result.strength / result.history[0].strength).log().mean().exp())
+        settled = result.status is Status.CONVERGED and 0 < moved < math.inf
+        return Expansion(centres, basis.lower, width, outcome, moved * (guess or 1) if settled else None)
 
     def search(self, kernel: ScaledKernel, scale: float, count: int | None) -> Expansion:
         """Search the width on few centres, and climb to more for as long as more centres lower the score.
@@ -109,10 +118,10 @@ class KernelFit:
         top = len(spread_rows(self.data.args[0], count or MOST_CENTRES))
         self._require(top)
         rung, *higher = [rung for rung in LADDER if rung < SEARCHED_SHARE * top] + [top]
-        best = self._quietly(kernel, scale, rung)
+        best = self._quietly(kernel, scale, rung, None)
         best = self._best_width(kernel, scale, rung, best, 0.55, best.risk_error * (rung < top))
         for rung in higher:
-            before, best = best, self._quietly(kernel, best.width, rung)
+            before, best = best, self._quietly(kernel, best.width, rung, best.guess)
             gain = before.risk - best.risk
             if gain <= WORTH_MORE_CENTRES * best.risk_error:
                 if count is None:
@@ -120,7 +129,7 @@ class KernelFit:
             elif SEARCHED_SHARE * rung <= LADDER[-1]:
                 best = self._best_width(kernel, scale, rung, best, 0.35, gain * (rung < top))
         if self.job.reporter.writer is not None:  # the dashboard shows the last search over strengths alone
-            return self.at(kernel, best.width, rung, self.job.reporter)
+            return self.at(kernel, best.width, rung, self.job.reporter, best.guess)
         return best
 
     def _best_width(
@@ -133,7 +142,7 @@ class KernelFit:
 
         def evaluate(narrowing: float) -> float:
             nonlocal best
-            fit = self._quietly(kernel, scale * math.exp(-narrowing), count)
+            fit = self._quietly(kernel, scale * math.exp(-narrowing), count, best.guess)
             best = min(best, fit, key=charged)
             return charged(fit)
 
@@ -144,8 +153,8 @@ class KernelFit:
             return best
         return best._replace(outcome=replace(best.outcome, result=replace(best.outcome.result, status=status)))
 
-    def _quietly(self, kernel: ScaledKernel, width: float, count: int) -> Expansion:
-        return self.at(kernel, width, count, Reporter(progress=False))
+    def _quietly(self, kernel: ScaledKernel, width: float, count: int, guess: float | None) -> Expansion:
+        return self.at(kernel, width, count, Reporter(progress=False), guess)
 
     def _features(self, kernel: ScaledKernel, width: float, centres: Tensor, basis: Basis) -> Tensor | _Chunks:
         def features(points: Tensor) -> Tensor:

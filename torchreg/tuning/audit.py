@@ -6,7 +6,6 @@ examples. The score then flatters weak penalties, so the search must use real re
 
 import torch
 
-from ..curvature.choose import choose_form
 from ..problem.problem import Point
 from ..refit import refit
 from .scorers import FOLD_TOLERANCE, OneStep, Trial
@@ -20,7 +19,7 @@ MOST_ERROR = 0.4  # of the risk
 MOST_READING_ERROR = 0.01  # a penalty that reads the data has a flat score, whose minimum small errors move far
 
 
-def one_step_holds(trial: Trial, scorer: OneStep, limit: int) -> bool:
+def one_step_holds(trial: Trial, scorer: OneStep) -> bool:
     """If the steps are long, really refit without the examples that they say matter most, and compare."""
     if scorer.form.rough and trial.training_loss < LEAST_TRAINING_SHARE * trial.risk:
         return False
@@ -35,7 +34,7 @@ def one_step_holds(trial: Trial, scorer: OneStep, limit: int) -> bool:
     for unit in audited:
         kept = (units != unit).double()
         without, reduced = Point(problem.reweighted(kept), point.theta, point.outputs), term.on_rows(kept)
-        outputs = refit(without, reduced, choose_form(without, reduced, limit), FOLD_TOLERANCE).point.outputs
+        outputs = refit(without, reduced, scorer.form, FOLD_TOLERANCE).point.outputs
         real += float(((problem.losses.values(outputs) - point.values) * (1 - kept)).sum())
     optimism = trial.risk - trial.training_loss
     error = optimism * (real / max(float(predicted.sum()), 1e-300) - 1)

@@ -9,6 +9,7 @@ from ..result import Status
 LONGEST_STEP = 3.0
 GROWTH = 2.5
 MOST_EVALUATIONS = 40
+CLOSE = 1.5  # over a longer stretch, a score that only levels off can look like a dip
 GOLDEN = 0.382
 POWERS = (-1.0, -0.5, -0.25, 0.01, 0.25, 0.5, 0.75, 1.0)
 
@@ -71,11 +72,22 @@ def minimise(
         inward = points[::-1] if upward else points
         if (best >= bounds[1] if upward else best <= bounds[0]) or _levelled(inward, precision):
             return Status.AT_INFINITY if upward else Status.AT_ZERO
+        if (dip := _passed_dip(inward)) is not None:
+            if dip[1] * (dip[0] - best) ** 2 / 2 < precision.gain:
+                return Status.CONVERGED
+            seen[dip[0]] = evaluate(dip[0])
+            continue
         following = min(best + step, bounds[1]) if upward else max(best - step, bounds[0])
         seen[following] = evaluate(following)
-        if seen[following] < seen[best]:
+        if seen[following] <= seen[best]:
             step = min(GROWTH * step, LONGEST_STEP)
     return Status.NOT_CONVERGED
+
+
+def _passed_dip(inward: list[tuple[float, float]]) -> tuple[float, float] | None:
+    """The `vertex` of the first three points, if they are close and the outermost has already stepped over it."""
+    found = vertex(inward) if len(inward) == 3 and abs(inward[0][0] - inward[2][0]) < CLOSE else None
+    return found if found and (found[0] - inward[0][0]) * (found[0] - inward[1][0]) < 0 else None
 
 
 def _levelled(inward: list[tuple[float, float]], precision: Precision) -> bool:

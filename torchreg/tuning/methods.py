@@ -1,8 +1,9 @@
 """`method="auto"` and `method="fixed"` on a problem whose fits torchreg makes itself."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -30,19 +31,28 @@ class Outcome:
     theta: Tensor
     strengths: Strengths
     result: Result
+    terms: Callable[[], Terms | None] | None = None  # they cost two scores, which a discarded fit need not pay
+
+    def with_terms(self) -> "Outcome":
+        result = self.result if self.terms is None else replace(self.result, terms=self.terms())
+        return Outcome(self.theta, self.strengths, result)
 
 
-def auto(problem: Problem, penalties: Penalties, reporter: Reporter, limit: int) -> Outcome:
+def auto(problem: Problem, penalties: Penalties, reporter: Reporter, limit: int, guess: float | None = None) -> Outcome:
+    """`guess` is the factor on the starting strengths that was best for a similar problem."""
     units = torch.arange(problem.n, device=problem.start.device) if problem.groups is None else problem.groups
     counted = units if problem.losses.weights is None else units[problem.losses.weights > 0]
     if counted.min() == counted.max():
         raise InputError("Learning a strength takes at least two examples, or two groups if groups= is given.")
     start = starting_point(problem)
+    spread: list[float] | None
     strengths, spread = starting_strengths(start, penalties)
+    if guess is not None:
+        strengths, spread = penalties.scaled(strengths, guess), None
     for scorer in _scorers(start, penalties, strengths, limit):
         search = Search(scorer, penalties, start, reporter)
         trial, status = _tune(search, strengths, spread)
-        if not isinstance(scorer, OneStep) or one_step_holds(trial, scorer, limit):
+        if not isinstance(scorer, OneStep) or one_step_holds(trial, scorer):
             break
     return conclude(search, trial, status, "auto")
 
@@ -51,7 +61,7 @@ def _scorers(start: Point, penalties: Penalties, strengths: Strengths, limit: in
     """From the cheapest to the surest. The next is asked for only if an audit rejects the last."""
     scorer, term = choose_scorer(start, penalties, strengths, limit), penalties.term(strengths)
     # With a penalty that reads the data one step often fails, which is cheaper to learn before a search.
-    if not isinstance(scorer, OneStep) or not term.reads_data or one_step_holds(scorer(strengths, None), scorer, limit):
+    if not isinstance(scorer, OneStep) or not term.reads_data or one_step_holds(scorer(strengths, None), scorer):
         yield scorer
     if isinstance(scorer, OneStep) and scorer.form.rough:
         whole = choose_form(start, term, limit, whole=True)
@@ -65,7 +75,7 @@ def _folds_to_fit(n: int, folds: int) -> int:
     return min(folds, math.ceil(ENOUGH_HELD_OUT * folds / n))
 
 
-def _tune(search: Search, strengths: Strengths, spread: list[float]) -> tuple[Trial, Status]:
+def _tune(search: Search, strengths: Strengths, spread: list[float] | None) -> tuple[Trial, Status]:
     trial, status = search.scale(strengths, spread=spread)
     if search.penalties.entries > 1:
         trial, status = search.scale((trial := search.balance(trial)).strengths, trial)
@@ -115,24 +125,24 @@ def conclude(search: Search, trial: Trial, status: Status, method: str, given: S
         raise FitError("The fit diverged: its estimated risk is not finite at any strength. Rescale the inputs.")
     if search.reporter.writer is not None and search.reporter.steps[-1].risk != trial.risk:
         search.record(trial)  # a dashboard's last value is the answer
-    terms = search.scorer.terms(trial)
     point, converged = search.scorer.final_fit(trial)
     # Separated classes have no minimum without a penalty: the fit ends only because their loss rounds to 0.
     converged = converged and bool(point.curvature.sum() > 1e-12 * search.start.curvature.sum())
-    return outcome(
+    found = outcome(
         point,
         search.penalties,
         given or trial.strengths,
         search.reporter,
         risk=trial.risk,
         risk_error=trial.risk_error,
-        terms=terms,
+        terms=None,
         status=status if converged else Status.NOT_CONVERGED,
         curve=tuple(search.curve),
         method=method,
         curvature=trial.curvature.name,
         score=search.scorer.name,
     )
+    return replace(found, terms=partial(search.scorer.terms, trial))
 
 
 def outcome(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..problem.designs import HeadDesign
-from ..problem.families import Logistic, Softmax
+from ..problem.families import Logistic, Softmax, Square
 from ..problem.problem import Point
 from ..regularizers.base import Posterior
 from ..regularizers.penalties import Penalties, Strengths
@@ -21,6 +21,7 @@ from .scorers import Scorer, Trial
 MOST_RESHAPES, RESHAPED = 15, 0.03  # steps, and the change in the fit (in standard errors) that ends them
 DAMPING = 0.7  # all groups move at once, and correlated ones would overshoot
 POOLED_ROWS = 5  # each output's own noise level starts from so many rows of the common one
+NEAR_STEP = 0.7  # in log strength
 BALANCE_WIDTH = 3.0  # of the Gaussian pull between the log strengths of a dict's regularizers
 
 
@@ -41,10 +42,14 @@ class Search:
         self.reporter.step(step, self.penalties.by_name(trial.strengths) if logged else {})
 
     def scale(
-        self, strengths: Strengths, near: Trial | None = None, spread: Sequence[float] = ()
+        self, strengths: Strengths, near: Trial | None = None, spread: Sequence[float] | None = ()
     ) -> tuple[Trial, Status]:
-        """The best common multiple of `strengths`. Without a scan, the log factors `spread` are tried too."""
-        best = latest = first = self.evaluate(strengths, near, scan=True)
+        """The best common multiple of `strengths`. Without a scan, the log factors `spread` are tried too.
+
+        A `spread` of None says that the best is near, so that only an exact scan is worth its cost.
+        """
+        scans = spread is not None or isinstance(self.start.problem.losses.family, Square)
+        best = latest = first = self.evaluate(strengths, near, scan=scans)
         positions = {"best": 0.0, "latest": 0.0}
         points = [(0.0, first.risk, first.risk_error)]
 
@@ -61,14 +66,15 @@ class Search:
         exact = first.point.curvature.equal(self.start.curvature)
         precision = self._precision(first, exact)
         seen, status = {0.0: first.risk}, None
-        bounds = (min(spread, default=0) - WIDEST, max(spread, default=0) + math.log(first.point.problem.n) + WIDEST)
-        found = scan(first.curvature, self.start.theta.device, exact, exact * (1 if self.scorer.costly else 2))
+        bounds = (min(spread or [0]) - WIDEST, max(spread or [0]) + math.log(first.point.problem.n) + WIDEST)
+        zooms = exact * (1 if self.scorer.costly else 2)
+        found = scan(first.curvature, self.start.theta.device, exact, zooms) if scans else None
         if found is None:
-            for position in dict.fromkeys([self._evidence_step(first), *spread]):
+            for position in [NEAR_STEP] if spread is None else dict.fromkeys([self._evidence_step(first), *spread]):
                 seen[position] = evaluate(position)
                 if position < positions["best"] and latest.risk > best.risk + 2 * best.risk_error:
                     break  # it overfits already, and a weaker penalty only frees more
-            step = 0.7
+            step = NEAR_STEP
         else:
             if abs(found.best) > 1e-6:
                 seen[found.best] = evaluate(found.best)
