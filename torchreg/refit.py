@@ -16,11 +16,12 @@ from .curvature.softmax import Solve, with_exact_shift
 from .errors import FitError
 from .problem.designs import SharedDesign
 from .problem.problem import Point
-from .regularizers.terms import Term
+from .regularizers.terms import Linear, Sum, Term
 
 # Tolerances on the Newton decrement, as a share of the objective's size.
 TIGHT, LOOSE = 1e-13, 1e-9
 SETTLED = 1e-6  # from here on the curvature no longer changes, and a stalled search has met rounding error
+PUSH = 1e-4  # the decrement that a probing force brings
 MEMORY = 12
 MOST_NEWTON_STEPS, MOST_STEPS = 200, 2000
 
@@ -50,7 +51,7 @@ def refit(point: Point, term: Term, form: Form, tolerance: float | None = None) 
             raise FitError("The fit diverged: its gradient is not finite. Rescale the inputs or smooth the loss.")
         # Newton's decrement falls at every step near a minimum, until it meets the gradient's rounding error.
         stuck = form.patience == 1 and before <= decrement <= LOOSE * size
-        if stuck or abs(decrement) <= tolerance * size + rounding:
+        if stuck or abs(decrement) <= max(tolerance * _scale(point, term, size), TIGHT * size) + rounding:
             return Fit(point.stepped(direction) if form.exact else point, True)
         found = _line_search(point, term, direction, value, decrement, size)
         if found is None and not age:
@@ -80,6 +81,16 @@ def confirmed(fit: Fit, term: Term, form: Form, tolerance: float | None = None) 
     return refit(point.problem.at(point.theta), term, form, tolerance)
 
 
+def response(point: Point, term: Term, form: Form, force: Tensor) -> Tensor:
+    """A^-1 force at a fit, to a few percent, as how far a refit moves under a small multiple of that force."""
+    guess = form(point, term, Purpose.STEP).solve(force)
+    if (form.exact and not form.rough and point.problem.map.affine) or not force @ guess > 0:
+        return guess
+    multiple = (PUSH * point.values.norm(1) / (force @ guess)).sqrt()
+    pushed = Sum([term, Linear(-multiple * force - _gradient(point, term), point.theta)])
+    return (refit(point, pushed, form, PUSH / 1000).point.theta - point.theta) / multiple
+
+
 def _preconditioner(point: Point, term: Term, form: Form) -> Solve:
     solve = form(point, term, Purpose.STEP).solve
     return solve if form.patience == 1 else with_exact_shift(solve, point, term)
@@ -90,6 +101,11 @@ def _objective(point: Point, term: Term) -> tuple[float, float]:
     values = point.values
     loss, size, penalty = torch.stack([values.sum(), values.norm(1), term.value(point.theta)]).tolist()
     return loss + penalty, size + abs(penalty)
+
+
+def _scale(point: Point, term: Term, size: float) -> float:
+    """What a tolerance is a share of. A likelihood as the penalty is mostly a constant, which must not count."""
+    return size if term.quadratic else float(point.values.norm(1))
 
 
 def _rounding(point: Point) -> float:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..problem.designs import SharedDesign
+from ..problem.designs import HeadDesign, SharedDesign
 from ..problem.problem import Point
 from ..problem.products import float32_is_full
 from ..regularizers.terms import Term
@@ -12,30 +12,71 @@ from .factor import Factor
 from .primal import diagonalize
 
 
+RELIEF_FLOOR = 1e-6  # of a low-rank part's diagonal that stays in the diagonal, or Woodbury's two terms would cancel
+
+
 class DiagonalForm(Form):
-    exact, patience, cost = False, 50, float("inf")
+    exact, patience, cost = False, 12, float("inf")
 
     def __call__(self, point: Point, term: Term, purpose: Purpose) -> Curvature:
-        stiff = term.stiff_directions(point.theta)
-        return Diagonal(point.design.diagonal(point.curvature) + term.diagonal(point.theta), stiff)
+        design, stiff = point.design, term.stiff_directions(point.theta)
+        diagonal = design.diagonal(point.curvature) + term.diagonal(point.theta) + RELIEF_FLOOR * stiff.square().sum(1)
+        is_head = isinstance(design, HeadDesign) and design.index.numel() == design.size
+        base = Centred(diagonal, point) if is_head else Diagonal(diagonal)
+        return Stiffened(base, stiff) if stiff.numel() else base
 
 
 class Diagonal(Curvature):
     name = "diagonal preconditioner"
 
-    def __init__(self, diagonal: Tensor, stiff: Tensor) -> None:
-        """The matrix is diag(diagonal) + stiff stiff^T, which the Woodbury identity inverts."""
-        diagonal = diagonal + 1e-6 * stiff.square().sum(1)  # or its two terms would cancel
+    def __init__(self, diagonal: Tensor) -> None:
         self.inverse = diagonal.reciprocal().where(diagonal > 0, 0)
-        scaled = stiff.T * self.inverse
+
+    def solve(self, vector: Tensor) -> Tensor:
+        return self.inverse * vector
+
+    def variances(self) -> Tensor:
+        return self.inverse
+
+
+class Centred(Diagonal):
+    """Each row of a head has the block diag(variances) + m m^T, with m the features' weighted mean.
+
+    Counts and other positive features all move together along m, which a plain diagonal would not see.
+    """
+
+    def __init__(self, diagonal: Tensor, point: Point) -> None:
+        assert isinstance(point.design, HeadDesign)
+        self.design, index = point.design, point.design.index
+        masses = self.design.row_sums(point.curvature).clamp(min=1e-300)
+        means = self.design.pull(point.curvature)[index] / masses.sqrt()[:, None]
+        centred = diagonal - self.design.scatter(means.square())
+        super().__init__(centred.maximum(RELIEF_FLOOR * diagonal))
+        scaled = means * self.inverse[index]
+        self.relief = scaled * (1 + (scaled * means).sum(1, keepdim=True)).rsqrt()
+
+    def solve(self, vector: Tensor) -> Tensor:
+        along = (self.relief * vector[self.design.index]).sum(1, keepdim=True)
+        return self.inverse * vector - self.design.scatter(along * self.relief)
+
+    def variances(self) -> Tensor:
+        return self.inverse - self.design.scatter(self.relief.square())
+
+
+class Stiffened(Curvature):
+    """Another preconditioner's matrix plus stiff stiff^T, which the Woodbury identity inverts."""
+
+    def __init__(self, base: Curvature, stiff: Tensor) -> None:
+        self.base, self.name = base, base.name
+        scaled = torch.stack([base.solve(column) for column in stiff.T])
         values, vectors = torch.linalg.eigh(scaled @ stiff)
         self.relief = (vectors * (1 + values).rsqrt()).T @ scaled
 
     def solve(self, vector: Tensor) -> Tensor:
-        return self.inverse * vector - (self.relief @ vector) @ self.relief
+        return self.base.solve(vector) - (self.relief @ vector) @ self.relief
 
     def variances(self) -> Tensor:
-        return self.inverse
+        return self.base.variances()
 
 
 class KroneckerForm(Form):

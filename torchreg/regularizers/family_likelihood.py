@@ -56,7 +56,7 @@ class FamilyLikelihood(Likelihood):
 
     def statistics_under(self, weights: Tensor, memberships: Tensor) -> Statistics:
         shares = memberships * weights[:, None]
-        by_class = torch.cat([(self.x.t() @ shares).T, shares.sum(0)[:, None]], 1)
+        by_class = self._features.transposed_times(shares).T
         squares = torch.zeros_like(by_class[0, :-1]) if self.model.scale is None else weights @ self.x.square()
         return Statistics(by_class, squares)
 
@@ -68,9 +68,12 @@ class FamilyLikelihood(Likelihood):
 
     @cached_property
     def design(self) -> SharedDesign:
-        features = Sparse(self.x) if self.x.is_sparse else Dense.of(self.x)
-        with_bias = features if self.model.bias is None else WithIntercept(features)
-        return SharedDesign(with_bias, self.index, self.layout.size)
+        features = self._features.inner if self.model.bias is None else self._features
+        return SharedDesign(features, self.index, self.layout.size)
+
+    @cached_property
+    def _features(self) -> WithIntercept:
+        return WithIntercept(Sparse(self.x) if self.x.is_sparse else Dense.of(self.x))
 
 
 class _Moments(NamedTuple):

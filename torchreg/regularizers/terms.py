@@ -72,6 +72,24 @@ class Quadratic(Term):
         return self.matrix
 
 
+@dataclass(frozen=True)
+class Linear(Term):
+    """slope . (theta - origin)."""
+
+    slope: Tensor
+    origin: Tensor
+    quadratic = True
+
+    def value(self, theta: Tensor) -> Tensor:
+        return self.slope @ (theta - self.origin)
+
+    def gradient(self, theta: Tensor) -> Tensor:
+        return self.slope
+
+    def hessian(self, theta: Tensor) -> PenaltyHessian:
+        return PenaltyHessian(torch.zeros_like(theta))
+
+
 class Differentiated(Term):
     """Any smooth function. `separable` promises a diagonal Hessian."""
 

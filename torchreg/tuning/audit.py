@@ -30,13 +30,16 @@ def one_step_holds(trial: Trial, scorer: OneStep) -> bool:
     units = torch.arange(problem.n, device=change.device) if problem.groups is None else problem.groups
     rises = point.values.new_zeros(problem.n).index_add_(0, units, trial.left_out.values - point.values)
     predicted, audited = rises.topk(min(AUDITED, problem.n))
-    real = 0.0
+    real = []
     for unit in audited:
         kept = (units != unit).double()
         without, reduced = Point(problem.reweighted(kept), point.theta, point.outputs), term.on_rows(kept)
         outputs = refit(without, reduced, scorer.form, FOLD_TOLERANCE).point.outputs
-        real += float(((problem.losses.values(outputs) - point.values) * (1 - kept)).sum())
+        real.append(((problem.losses.values(outputs) - point.values) * (1 - kept)).sum())
     optimism = trial.risk - trial.training_loss
-    error = optimism * (real / max(float(predicted.sum()), 1e-300) - 1)
+    misses = torch.stack(real) - predicted
+    # Under a penalty that reads the data, steps that overshoot on these examples fall short on others.
+    miss = float((misses.abs() if term.reads_data else misses).sum())
+    error = optimism * miss / max(float(predicted.sum()), 1e-300)
     most = MOST_READING_ERROR if term.reads_data else MOST_ERROR
     return error <= most * max(abs(trial.risk), optimism, trial.dispersion / 2 * (trial.training_loss < 0))

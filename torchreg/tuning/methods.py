@@ -76,9 +76,13 @@ def _folds_to_fit(n: int, folds: int) -> int:
 
 
 def _tune(search: Search, strengths: Strengths, spread: list[float] | None) -> tuple[Trial, Status]:
-    trial, status = search.scale(strengths, spread=spread)
-    if search.penalties.entries > 1:
-        trial, status = search.scale((trial := search.balance(trial)).strengths, trial)
+    if search.penalties.entries == 1:
+        trial, status = search.scale(strengths, spread=spread)
+    else:
+        # A likelihood starts at a scale of its own, from which a common factor would only lead it away.
+        is_scaled = search.penalties.term(strengths).reads_data
+        trial = search.evaluate(strengths, None) if is_scaled else search.scale(strengths, spread=spread)[0]
+        trial, status = search.scale((trial := search.balance(trial)).strengths, trial, None)
     if any(math.prod(item.shape) > 1 for item in search.penalties):
         if status is not Status.CONVERGED:  # at either end the evidence says nothing about relative sizes
             trial = search.evaluate(strengths, trial)

@@ -9,16 +9,14 @@ from torch import Tensor
 
 from ..curvature.base import Curvature, Form, Purpose, Reused
 from ..curvature.choose import choose_form
-from ..curvature.coupled import CoupledForm
 from ..problem.problem import Point
-from ..refit import Fit, confirmed, refit
+from ..refit import Fit, confirmed, refit, response
 from ..regularizers.penalties import Penalties, Strengths
 from ..regularizers.terms import Term
 from ..result import Terms
 from .folds import assign_folds
 
 NUDGE, COSTLY_NUDGE = 1e-3, 0.02  # in log strength, for the score's slope; costly products may be float32
-FOLD_NUDGE = 0.2  # refits are less exact, so their difference needs a longer step
 FOLD_TOLERANCE, FINAL_TOLERANCE = 1e-6, 1e-8
 
 
@@ -182,21 +180,12 @@ class Folds(Scorer):
         return Trial(strengths, fit, curvature, left_out, converged, risk, error, training_loss, self.scored, fits)
 
     def slope(self, trial: Trial, entry: int) -> float:
-        if self.start.problem.map.affine and all(isinstance(form, CoupledForm) for form in self.forms):
-            return self._implicit_slope(trial, entry)
-        above, below = (
-            self(_one_scaled(self.penalties, trial, entry, math.exp(step), 1.0), trial).risk
-            for step in (FOLD_NUDGE, -FOLD_NUDGE)
-        )
-        return (above - below) / (2 * FOLD_NUDGE)
-
-    def _implicit_slope(self, trial: Trial, entry: int) -> float:
         """Each fold's fit moves by -A^-1 R', so one solve per fold serves every regularizer, with no refit."""
         kept = [(~held).double() for held in self.held]
         if self._adjoints[0] is not trial:
             whole, slopes = self.penalties.term(trial.strengths), trial.left_out.gradient
             adjoints = [
-                form(fit, whole.on_rows(rows), Purpose.STEP).solve(fit.design.pull(slopes * (1 - rows)[:, None]))
+                response(fit, whole.on_rows(rows), form, fit.problem.map.pull(fit.theta, slopes * (1 - rows)[:, None]))
                 for fit, form, rows in zip(trial.fold_fits, self.forms, kept, strict=True)
             ]
             self._adjoints = trial, adjoints

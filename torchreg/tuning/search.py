@@ -14,6 +14,7 @@ from ..regularizers.base import Posterior
 from ..regularizers.penalties import Penalties, Strengths
 from ..report import Reporter
 from ..result import CurvePoint, Status, Step
+from .descent import descend
 from .line import LONGEST_STEP, Precision, minimise
 from .scan import WIDEST, scan
 from .scorers import Scorer, Trial
@@ -21,6 +22,7 @@ from .scorers import Scorer, Trial
 MOST_RESHAPES, RESHAPED = 15, 0.03  # steps, and the change in the fit (in standard errors) that ends them
 DAMPING = 0.7  # all groups move at once, and correlated ones would overshoot
 POOLED_ROWS = 5  # each output's own noise level starts from so many rows of the common one
+BALANCED = 0.05  # nats
 NEAR_STEP = 0.7  # in log strength
 BALANCE_WIDTH = 3.0  # of the Gaussian pull between the log strengths of a dict's regularizers
 
@@ -114,8 +116,6 @@ class Search:
         The summed score over the dispersion is a negative log-likelihood, to which a weak pull between the
         log scales is added so that many of them cannot chase its noise.
         """
-        from scipy.optimize import minimize
-
         strengths, entries = trial.strengths, self.penalties.entries
         nats = trial.point.problem.n / trial.dispersion
         level, best, lowest = trial.risk, trial, 0.0
@@ -131,11 +131,7 @@ class Search:
             slopes = np.array([self.scorer.slope(trial, entry) for entry in range(entries)])
             return value, nats * slopes + pull / BALANCE_WIDTH
 
-        # Without bounds= the first step has length 1. With them it is the gradient, which can be hundreds of nats.
-        options = {"maxfun": 25, "ftol": 1e-3, "gtol": 0.02}
-        minimize(
-            lambda at: objective(at.clip(-12, 12)), np.zeros(entries), jac=True, method="L-BFGS-B", options=options
-        )
+        descend(objective, entries, BALANCED)
         return best
 
     def _evidence_step(self, trial: Trial) -> float:
