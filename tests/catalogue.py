@@ -5,6 +5,7 @@ from helpers import make, wrap
 from torch import nn
 
 from torchreg import L2, Generative, Regularized, TaskAffinity
+from torchreg.losses import SmoothAbsolute
 from torchreg.models import BernoulliHybrid, GaussianHybrid, KernelMachine, MultiTaskLinear
 
 
@@ -21,9 +22,9 @@ def tasks(count, n):
     return Regularized(MultiTaskLinear(5, count), nn.MSELoss(), TaskAffinity()), (x, torch.arange(n) % count, y), {}
 
 
-def hybrid(model, binary):
+def hybrid(model, binary, unlabeled=None):
     x, y = make("softmax", 60)
-    regularizer = {"generative": Generative(), "l2": L2()}
+    regularizer = {"generative": Generative(unlabeled=unlabeled), "l2": L2()}
     return Regularized(model, nn.CrossEntropyLoss(), regularizer), ((x > 0).float() if binary else x, y), {}
 
 
@@ -39,6 +40,8 @@ JOBS = {
     "groups": single("poisson", groups=[row % 7 for row in range(60)]),
     "held-out folds": single("logistic", memory_limit=100),
     "per feature": single("ridge", regularizer=L2(per="feature")),
+    "per output": single("softmax", regularizer=L2(per="output")),
+    "smooth loss": lambda: (Regularized(nn.Linear(5, 1), SmoothAbsolute()), make("ridge", 60), {}),
     "center and matrix": single("ridge", regularizer=L2(center=torch.ones(5), matrix=torch.eye(5) + 1)),
     "dict": single("logistic", regularizer={"size": L2(), "roughness": roughness}),
     "plugin": single("logistic", method="plugin"),
@@ -47,6 +50,7 @@ JOBS = {
     "many tasks": lambda: tasks(50, 400),
     "bernoulli hybrid": lambda: hybrid(BernoulliHybrid(5, 3), True),
     "gaussian hybrid": lambda: hybrid(GaussianHybrid(5, 3), False),
+    "unlabeled": lambda: hybrid(GaussianHybrid(5, 3), False, make("softmax", 30, seed=1)[0]),
     "kernel": lambda: (Regularized(KernelMachine(), nn.MSELoss()), make("ridge", 60), {}),
     "small smooth model": lambda: network(2, nn.Tanh()),
     "network": lambda: network(16, nn.ReLU()),

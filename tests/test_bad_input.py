@@ -1,6 +1,9 @@
 """Bad input raises an error that names the cause, and loses nothing."""
 
+import copy
+
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from helpers import flat, make, wrap
@@ -35,6 +38,11 @@ BAD_DATA = {
     "signed labels": ((X, 2 * Y - 1), "out of range"),
     "text": ((X, np.array(["yes", "no"] * 40)), "not real numbers"),
     "masked": ((np.ma.masked_greater(X.numpy(), 1), Y), "NaN in row"),
+    "pandas NA": ((pd.DataFrame(spoiled(X, np.nan).numpy()).astype("Float64"), Y), "NaN in row 37"),
+    "ragged": (([[1.0] * 5, [1.0]], [0, 1]), "rows of the data differ"),
+    "one feature": ((X[:, 0], Y), r"shape \(n, 1\)"),
+    "single examples": (list(zip(X, Y, strict=True)), "in a DataLoader"),
+    "path": ("data.csv", "data is a str"),
     "complex": ((X.cfloat(), Y), "complex"),
     "no target": ((X,), "unpack="),
     "bare tensor": (X, "Pass a tuple"),
@@ -72,6 +80,8 @@ def test_labels_out_of_range(kind, label):
         ({"sample_weight": Y}, "only one class"),
         ({"groups": [0] * 80}, "two groups"),
         ({"groups": [np.nan] * 5 + [1] * 75}, "missing ids"),
+        ({"groups": np.r_[np.nan, 1:80][:, None]}, "missing ids"),
+        ({"sample_weight": 1}, "position in the batch"),
         ({"writer": "runs"}, "SummaryWriter"),
         ({"groups": [0, 1]}, "differ in length"),
     ],
@@ -101,11 +111,38 @@ def test_an_array_of_groups_cannot_follow_a_loader():
         (lambda f, y: (1 - (2 * y - 1) * f[:, 0]).clamp(min=0), "SmoothHinge"),
         (lambda f, y: (f[:, 0] - y).abs(), "no curvature"),
         (nn.CrossEntropyLoss(), "one output per class"),
+        (nn.SmoothL1Loss(beta=0), "SmoothAbsolute"),
+        (nn.BCELoss(), "Use BCEWithLogitsLoss"),
+        (nn.BCEWithLogitsLoss(weight=torch.ones(80)), "sample_weight="),
+        (nn.GaussianNLLLoss(), "more arguments"),
     ],
 )
 def test_bad_losses(loss, message):
     with pytest.raises(TorchregError, match=message):
         Regularized(nn.Linear(5, 1), loss).fit((X, Y))
+
+
+def test_class_weights_for_too_few_classes():
+    with pytest.raises(TorchregError, match="one value per class"):
+        Regularized(nn.Linear(5, 3), nn.CrossEntropyLoss(torch.ones(2))).fit(make("softmax"))
+
+
+@pytest.mark.parametrize("unpack", ["x", lambda batch: batch[0]])
+def test_bad_unpack(unpack):
+    with pytest.raises(TorchregError, match=r"unpack= must .*\(inputs, targets\)"):
+        wrap("logistic", unpack=unpack).fit((X, Y))
+
+
+def test_a_stream_that_an_earlier_fit_used_up():
+    class Stream:
+        batches = iter([(X, Y)])
+
+        def __iter__(self):
+            return self.batches
+
+    assert wrap("logistic").fit(Stream()).n == 80
+    with pytest.raises(TorchregError, match="used up"):
+        wrap("logistic").fit(Stream())
 
 
 def test_a_raw_multi_class_hinge_is_refused():
@@ -129,6 +166,11 @@ def test_a_raw_multi_class_hinge_is_refused():
         (lambda parameters: parameters["weight"].abs().sum(), "not smooth"),
         (lambda parameters: parameters["weight"].norm(), "not smooth"),
         (lambda p: p["weight"].square().sum() + 0.1 * p["weight"].diff().abs().sum(), "not smooth"),
+        (lambda parameters: (parameters["weight"] - 0.7).abs().sum(), "not smooth"),
+        (lambda parameters: sum(weight.square().sum() for weight in parameters), "dict from parameter names"),
+        (L2(0.1), "chosen by name"),
+        (L2(nn.Linear(5, 1).parameters()), "chosen by name"),
+        (L2(per=None), "Unknown per=None"),
         (L2, "must be an instance"),
     ],
 )
@@ -146,6 +188,14 @@ def test_bad_strengths(strength):
 def test_an_indefinite_penalty_matrix():
     with pytest.raises(TorchregError, match="positive semi-definite"):
         L2(matrix=-torch.eye(5))
+
+
+def test_tasks_need_dense_features_and_one_id_per_row():
+    reg, task = Regularized(MultiTaskLinear(5, 3), nn.MSELoss()), torch.arange(80) % 3
+    with pytest.raises(TorchregError, match="dense features"):
+        reg.fit((X.to_sparse(), task, Y))
+    with pytest.raises(TorchregError, match="one task id per row"):
+        reg.fit((X, nn.functional.one_hot(task), Y))
 
 
 @pytest.mark.parametrize("task", [3, -1, 0.5])
@@ -193,3 +243,18 @@ def test_ctrl_c_restores_weights_modes_and_strength():
     assert flat(reg).equal(before)
     assert all(module.training for module in reg.modules())
     assert reg.strength == 7
+
+
+def test_ctrl_c_in_the_middle_of_training_restores_weights_buffers_and_flags():
+    def train(reg, fraction):
+        reg(X.float())
+        reg.model[0].weight.data += 1
+        reg.model[0].requires_grad_(False)
+        raise KeyboardInterrupt
+
+    reg = Regularized(nn.Sequential(nn.Linear(5, 4), nn.BatchNorm1d(4), nn.Linear(4, 1)), nn.BCEWithLogitsLoss())
+    before = copy.deepcopy(reg.state_dict())
+    with pytest.raises(KeyboardInterrupt):
+        reg.fit((X, Y), trainer=train)
+    torch.testing.assert_close(reg.state_dict(), before, rtol=0, atol=0, equal_nan=True)
+    assert all(parameter.requires_grad for parameter in reg.parameters())

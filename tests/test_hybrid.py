@@ -149,6 +149,40 @@ def test_copies_keep_the_data_of_any_likelihood(unlabeled):
         assert other.model.weight.grad.any()
 
 
+@pytest.mark.parametrize(("kind", "log_prob"), [(BernoulliHybrid, own_log_prob), (GaussianHybrid, None)])
+def test_a_failed_fit_keeps_the_penalty_of_the_earlier_data(kind, log_prob):
+    (x, y), (other, _) = sample(kind), sample(kind, seed=1)
+    reg = wrap(kind, Generative(log_prob), strength=5)
+    reg.fit((x, y), method="fixed")
+    with pytest.raises(InputError, match="one class"):
+        reg.fit((other, 0 * y), method="fixed")
+    torch.testing.assert_close(reg.penalty(), -5 / len(y) * reg.model.log_prob(x, y).mean())
+
+
+@pytest.mark.parametrize("with_l2", [False, True])
+@pytest.mark.parametrize(("scale", "offset"), [(1, 1e6), (1e4, 0), (1e-3, 5)])
+def test_gaussian_hybrid_ignores_the_features_origin_and_unit(scale, offset, with_l2):
+    x, y = sample(GaussianHybrid, 100)
+    regularizer = {"generative": Generative()} | ({"l2": L2()} if with_l2 else {})
+    clean, untidy = wrap(GaussianHybrid, regularizer), wrap(GaussianHybrid, regularizer)
+    expected, result = clean.fit((x, y)), untidy.fit((scale * x + offset, y))
+    assert result.strength[0].item() == pytest.approx(expected.strength[0].item(), rel=0.02)
+    torch.testing.assert_close(untidy(scale * x + offset).softmax(1), clean(x).softmax(1), rtol=0, atol=1e-3)
+
+
+def test_l2_leaves_the_variances_alone_unless_they_are_named():
+    for regularizer, names in ((L2(), ["weight"]), (L2(["weight", "log_precision"]), ["weight", "log_precision"])):
+        assert list(wrap(GaussianHybrid, regularizer).penalties.parameters) == names
+
+
+def test_a_state_without_a_centre_is_centred_on_zero():
+    x, y = sample(GaussianHybrid)
+    reg = wrap(GaussianHybrid, strength=5)
+    reg.fit((x + 3, y), method="fixed")
+    reg.load_state_dict({name: value for name, value in reg.state_dict().items() if name != "model.centre"})
+    torch.testing.assert_close(reg(x), x @ reg.model.weight.T + reg.model.bias)
+
+
 def test_naive_bayes_without_a_finite_weight_asks_for_l2():
     x, y = sample(BernoulliHybrid)
     x[y == 1, 2] = 0
@@ -173,6 +207,7 @@ def test_no_dense_matrix_at_100_000_parameters():
         (BernoulliHybrid, Generative(), lambda x, y: (x, y + 1), "class indices"),
         (BernoulliHybrid, Generative(lambda *parts: own_log_prob(*parts).mean()), None, "one value per example"),
         (BernoulliHybrid, Generative(lambda _, x, y: x.sum(1)), None, "does not depend"),
+        (BernoulliHybrid, Generative(lambda model, x, y: model.means), None, "log_prob raised AttributeError"),
         (BernoulliHybrid, Generative(unlabeled=np.ones((9, 3))), None, "In unlabeled="),
     ],
 )

@@ -67,6 +67,9 @@ def test_a_picture_that_the_result_lacks_is_refused():
         plot.risk(result)
     with pytest.raises(torchreg.InputError, match="TaskAffinity"):
         plot.task_matrix(result)
+    for draw in (plot.risk, plot.terms, plot.strengths, plot.task_matrix):
+        with pytest.raises(torchreg.InputError, match="not a Regularized"):
+            draw(wrap("ridge"))
 
 
 def test_the_package_imports_neither_extra():

@@ -19,10 +19,11 @@ def test_state_dict_deepcopy_and_pickle_keep_everything(name):
     reg, data, options = JOBS[name]()
     result = reg.fit(data, **options)
     file = io.BytesIO()
-    torch.save(reg.state_dict(), file)
+    torch.save((reg.state_dict(), result), file)
     file.seek(0)
     fresh = JOBS[name]()[0]
-    fresh.load_state_dict(torch.load(file, weights_only=True))
+    state, saved_result = torch.load(file, weights_only=True)
+    fresh.load_state_dict(state)
     for other in (fresh, copy.deepcopy(reg), pickle.loads(pickle.dumps(reg))):
         assert other.strength.equal(result.strength)
         torch.testing.assert_close(other.penalty(), reg.penalty())
@@ -30,7 +31,9 @@ def test_state_dict_deepcopy_and_pickle_keep_everything(name):
         # The penalty reads the copy's own weights.
         other.penalty().backward()
         assert all(parameter.grad is None for parameter in reg.parameters())
-    assert str(pickle.loads(pickle.dumps(result))) == str(result)
+    for other in (saved_result, copy.deepcopy(result), pickle.loads(pickle.dumps(result))):
+        assert (str(other), other.status, other.curve) == (str(result), result.status, result.curve)
+        assert other.strength.equal(result.strength)
 
 
 @pytest.mark.parametrize("name", ["ridge", "per feature", "dict", "few tasks", "bernoulli hybrid", "kernel", "network"])

@@ -146,3 +146,18 @@ def test_a_failed_fit_leaves_the_estimator_as_it_was(settings, rows, message):
     with pytest.raises(torchreg.InputError, match=message):
         estimator.set_params(**settings).fit(x[:rows, :3], y)
     np.testing.assert_array_equal(estimator.predict(x), before)
+
+
+def test_functional_losses_are_their_modules():
+    x, counts = make("poisson")
+    rates = RegularizedRegressor(nn.functional.poisson_nll_loss).fit(x, counts).predict(x)
+    np.testing.assert_allclose(rates, RegularizedRegressor("poisson").fit(x, counts).predict(x))
+    x, y = make("softmax")
+    chances = RegularizedClassifier(nn.functional.cross_entropy).fit(x, y, sample_weight=2.0).predict_proba(x)
+    np.testing.assert_allclose(chances, RegularizedClassifier().fit(x, y).predict_proba(x))
+
+
+@pytest.mark.parametrize(("name", "value"), [("device", "gpu"), ("class_weight", "balance")])
+def test_bad_settings_are_named(name, value):
+    with pytest.raises(torchreg.InputError, match=name):
+        RegularizedClassifier(**{name: value}).fit(*make("logistic"))

@@ -13,7 +13,7 @@ from scipy.stats import binom
 from torch import nn
 
 from torchreg import L2, Generative, InputError, Regularized, TaskAffinity, theory
-from torchreg.models import BernoulliHybrid, MultiTaskLinear
+from torchreg.models import BernoulliHybrid, KernelMachine, MultiTaskLinear
 from torchreg.paper.influence import influence
 
 GOLDEN = json.loads(Path(__file__).with_name("golden.json").read_text())
@@ -264,3 +264,15 @@ def test_bad_input():
         theory.analyze(reg, theory.Population(population.outcomes, [0.5, 0.7]))
     with pytest.raises(InputError, match="Did you mean 'plugin'"):
         theory.simulate(reg, population, 10, {"ours": "plugn"})
+
+
+def test_a_kernel_machine_without_centres_is_refused():
+    with pytest.raises(InputError, match="Fit it first"):
+        theory.analyze(Regularized(KernelMachine(), nn.MSELoss()), theory.Population(make("ridge")))
+
+
+def test_estimators_as_a_list_and_a_rule_that_gives_a_number():
+    coin = theory.Population((torch.ones(2, 1), torch.tensor([0.0, 1.0])), [0.2, 0.8])
+    reg = Regularized(nn.Linear(1, 1, bias=False), nn.BCEWithLogitsLoss())
+    listed = theory.simulate(reg, coin, 1e2, [0.5], draws=1e2).relative_risk
+    assert theory.simulate(reg, coin, 100, {0.5: lambda _: 0.5}, draws=100).relative_risk == pytest.approx(listed)

@@ -11,7 +11,8 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, Subset, SubsetRandomSampler, TensorDataset
 
 import torchreg
-from torchreg import L2, Regularized, Status
+from torchreg import L2, PrecisionWarning, Regularized, Status, TaskAffinity
+from torchreg.models import MultiTaskLinear
 
 
 def assert_same(kind, clean, untidy, rel=1e-6, d=5, dtype=torch.float64, **options):
@@ -49,6 +50,11 @@ FORMS = {
     "reversed view": lambda x, y: (x.numpy()[::-1], y.numpy()[::-1]),
     "pandas": lambda x, y: (pd.DataFrame(x.numpy()), pd.Series(y.numpy()).astype("Int64")),
     "python lists": lambda x, y: (x.tolist(), y.tolist()),
+    "list of numpy numbers": lambda x, y: (x, list(y.numpy())),
+    "tuples of numbers": lambda x, y: (tuple(map(tuple, x.tolist())), tuple(y.tolist())),
+    "unsigned target": lambda x, y: (x, y.numpy().astype("uint16")),
+    "unsigned tensor": lambda x, y: (x, y.to(torch.uint32)),
+    "sparse target": lambda x, y: (x, scipy.sparse.csr_matrix(y[:, None].numpy())),
     "list of two tensors": lambda x, y: [x, y],
     "needs grad": lambda x, y: (x.clone().requires_grad_(), y),
     "tensor dataset": lambda x, y: TensorDataset(x, y),
@@ -87,6 +93,34 @@ def test_data_of_another_dtype_than_the_model():
     assert_same("ridge", (counts.double(), y), (counts.numpy(), y))
     mixed = pd.DataFrame(counts.numpy()).assign(flag=lambda table: table[0] > 0)
     assert_same("ridge", (torch.tensor(mixed.to_numpy(float)), y), (mixed, y), d=6)
+
+
+@pytest.mark.parametrize(("offsets", "message"), [((1e9, 0), "Column 2 of the inputs"), ((0, 1e9), "targets")])
+def test_an_offset_past_the_models_digits_is_announced(offsets, message, recwarn):
+    x, y = make("ridge")
+    data = (x + offsets[0] * (torch.arange(5) == 2), y + offsets[1])
+    assert wrap("ridge").fit(data).risk == pytest.approx(wrap("ridge").fit((x, y)).risk, rel=1e-5)
+    wrap("ridge", dtype=torch.float32).fit((x + 1e3, y + 1e3))
+    assert not recwarn
+    with pytest.warns(PrecisionWarning, match=message):
+        wrap("ridge", dtype=torch.float32).fit(data)
+
+
+def test_tasks_take_integer_features_and_a_list_of_ids():
+    (x, y), task = make("ridge"), torch.arange(80) % 4
+    counts = (3 * x).long()
+    clean, untidy = (
+        Regularized(MultiTaskLinear(5, 4), nn.MSELoss(), TaskAffinity()).fit(data)
+        for data in ((counts.float(), task, y), (counts, task.tolist(), y))
+    )
+    torch.testing.assert_close(untidy.strength, clean.strength)
+
+
+@pytest.mark.parametrize("form", [pd.DataFrame, lambda ids: ids[:, None], lambda ids: np.c_[ids // 3, ids % 3]])
+def test_forms_of_groups(form):
+    (x, y), ids = make("ridge"), np.arange(80) % 9
+    result = wrap("ridge", strength=3.0).fit((x, y), method="fixed", groups=form(ids))
+    assert result.risk == pytest.approx(brute_force_risk("ridge", x, y, 3.0, ids))
 
 
 def test_n_is_counted_from_the_batches():
@@ -162,6 +196,13 @@ def test_cross_entropy_options_minimise_the_users_loss(options):
     assert result.training_loss == pytest.approx(reg.loss(reg(x.float()), y).item(), rel=1e-5)
 
 
+@pytest.mark.parametrize(("dtype", "reduction"), [(torch.long, "mean"), (torch.float, "sum"), (torch.float, "none")])
+def test_class_weights_are_sample_weights_under_any_reduction(dtype, reduction):
+    (x, y), weight = make("softmax"), torch.tensor([1, 5, 2], dtype=dtype)
+    result = Regularized(wrap("softmax").model, nn.CrossEntropyLoss(weight, reduction=reduction)).fit((x, y))
+    assert result.risk == pytest.approx(wrap("softmax").fit((x, y), sample_weight=weight[y]).risk, rel=1e-8)
+
+
 @pytest.mark.parametrize(
     "loss", [nn.HuberLoss(), nn.SmoothL1Loss(beta=0.5), nn.BCEWithLogitsLoss(pos_weight=torch.tensor([3.0]).double())]
 )
@@ -192,6 +233,29 @@ def test_a_second_fit_forgets_the_first():
     kept = first.strength.clone()
     assert reg.fit(make("logistic")).strength == wrap("logistic").fit(make("logistic")).strength
     assert first.strength == kept
+
+
+def test_a_second_fit_takes_a_new_loss_and_a_new_head():
+    x, y = make("ridge")
+    reg = wrap("ridge", regularizer=L2(per="feature"))
+    reg.fit((x, y))
+    reg.model, reg.loss = nn.Linear(4, 1).double(), nn.HuberLoss()
+    expected = Regularized(nn.Linear(4, 1).double(), nn.HuberLoss(), L2(per="feature")).fit((x[:, :4], y))
+    torch.testing.assert_close(reg.fit((x[:, :4], y)).strength, expected.strength)
+    assert reg.strength.shape == (4,)
+
+
+def test_half_precision_keeps_a_large_strength():
+    reg = wrap("ridge", strength=1e6)
+    reg.fit(make("ridge"), method="fixed")
+    assert reg.half().strength == 1e6
+
+
+def test_a_penalty_that_is_straight_far_from_its_rounded_corner_is_smooth():
+    x, y = make("ridge")
+    reg = wrap("ridge", regularizer=lambda p: F.huber_loss(p["weight"], 0 * p["weight"] + 0.5, "sum", delta=1e-3))
+    reg.fit((x, y))
+    assert objective_gradient(reg, x, y) < 1e-6
 
 
 @pytest.mark.parametrize("kind", ["ridge", "logistic", "softmax"])

@@ -1,7 +1,7 @@
 """Learn the regularization strength of a PyTorch model from its training data."""
 
 from . import losses, models, theory
-from .errors import FitError, InputError, MemoryLimitError, TorchregError
+from .errors import FitError, InputError, MemoryLimitError, PrecisionWarning, TorchregError
 from .regularized import Regularized
 from .regularizers.generative import Generative
 from .regularizers.l2 import L2
@@ -15,6 +15,7 @@ __all__ = [
     "Generative",
     "InputError",
     "MemoryLimitError",
+    "PrecisionWarning",
     "Regularized",
     "Result",
     "Status",

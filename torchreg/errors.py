@@ -1,4 +1,4 @@
-"""The errors that torchreg raises on purpose."""
+"""The errors and warnings that torchreg raises on purpose."""
 
 
 class TorchregError(Exception):
@@ -15,3 +15,7 @@ class FitError(TorchregError):
 
 class MemoryLimitError(TorchregError):
     """The job would need more working memory than the limit allows."""
+
+
+class PrecisionWarning(UserWarning):
+    """The model's dtype is too coarse for the data."""

@@ -27,7 +27,7 @@ def risk(result: Result | Stopping, ax: Axes | None = None) -> Axes:
         ax.set(xlabel="step", xlim=(0, max(len(risks) - 1, 1)))
         ax.plot(positions, result.training_losses.numpy(force=True), "C7--", label="training loss")
     else:
-        if len(result.curve) < 2:
+        if len(_checked(result).curve) < 2:
             raise InputError(
                 'This result holds no risk curve. Fit with method="auto"; for a network, read result.history.'
             )
@@ -50,6 +50,7 @@ def risk(result: Result | Stopping, ax: Axes | None = None) -> Axes:
 
 def terms(result: Result, ax: Axes | None = None) -> Axes:
     """The signed parts of the risk, and their sum."""
+    result = _checked(result)
     if result.terms is None:
         raise InputError(f"This result has no risk terms, since its score ({result.score}) has no derivatives.")
     values = {name.replace("_", " "): value for name, value in result.terms._asdict().items()}
@@ -70,7 +71,7 @@ def terms(result: Result, ax: Axes | None = None) -> Axes:
 def strengths(result: Result, ax: Axes | None = None) -> Axes:
     """Each named strength, weakest first: the groups that the data supports most stand at the top."""
     named: dict[str, float] = {}
-    for name, strength in result.strength_by_name.items():
+    for name, strength in _checked(result).strength_by_name.items():
         sizes = (strength.diagonal() if strength.ndim == 2 else strength).reshape(-1).tolist()
         named |= {f"{name}[{at}]" if strength.ndim else name: size for at, size in enumerate(sizes)}
     names = sorted(named, key=named.__getitem__)
@@ -91,7 +92,7 @@ def strengths(result: Result, ax: Axes | None = None) -> Axes:
 def task_matrix(result: Result, names: ArrayLike | None = None, ax: Axes | None = None) -> Axes:
     """The matrix of `TaskAffinity`. Blue entries draw two tasks together. The diagonal, which would drown
     them, is left blank: `strengths` shows it."""
-    matrices = [strength for strength in result.strength_by_name.values() if strength.ndim == 2]
+    matrices = [strength for strength in _checked(result).strength_by_name.values() if strength.ndim == 2]
     if not matrices:
         raise InputError("This result has no matrix of strengths. Fit with the TaskAffinity regularizer.")
     matrix, count = matrices[0].numpy(force=True), len(matrices[0])
@@ -109,6 +110,12 @@ def task_matrix(result: Result, names: ArrayLike | None = None, ax: Axes | None 
             axis.set_major_locator(MaxNLocator(integer=True))
             axis.set_label_text("task")
     return ax
+
+
+def _checked(result: object) -> Result:
+    if not isinstance(result, Result):
+        raise InputError(f"Plot the Result that fit returns, or an estimator's result_, not a {type(result).__name__}.")
+    return result
 
 
 def _axes(ax: Axes | None, height: float | None = None) -> Axes:

@@ -1,7 +1,7 @@
 """The front door."""
 
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from typing import Any
 
 import torch
@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from . import ranks
 from .adaptive import AdaptiveLoss
-from .data.batches import Batches, Unpack
+from .data.batches import Batches
+from .data.reader import Unpack
 from .errors import FitError, InputError
 from .fitting import Job, check_adaptive, check_method, prepare, run
 from .memory import checked_limit
@@ -23,7 +24,7 @@ from .regularizers.penalties import AnyRegularizer, Penalties, Strengths
 from .report import Reporter, log_step
 from .result import Result, Step
 from .wrapped.guard import full_precision, modes_kept, random_state_kept, undone_on_error
-from .wrapped.layout import Layout
+from .wrapped.layout import Layout, checked_module
 
 FORMAT_VERSION = 1
 
@@ -42,6 +43,8 @@ class Regularized(nn.Module):
         unpack: A function from a batch to `(inputs, targets)`, for batches whose last element is not the target.
     """
 
+    loss: LossFunction
+    regularizer: AnyRegularizer
     strengths: Tensor  # every strength, flat; NaN until they are given or learned
     examples: Tensor  # n; 0 until the data has been seen
     updates: Tensor  # calls of `update` so far
@@ -56,9 +59,7 @@ class Regularized(nn.Module):
         unpack: Unpack | None = None,
     ) -> None:
         super().__init__()
-        if not isinstance(model, nn.Module):
-            raise InputError(f"The model must be an nn.Module, not a {type(model).__name__}.")
-        self.model, self.unpack = model, unpack
+        self.model, self.unpack = checked_module(model), unpack
         # Kept out of the module tree: their tensors are settings, not state.
         self.__dict__.update(loss=loss, regularizer=regularizer, _penalties=None, _step_penalty=None)
         if isinstance(loss, AdaptiveLoss):
@@ -79,9 +80,9 @@ class Regularized(nn.Module):
     def penalties(self) -> Penalties:
         """The regularizer, bound anew whenever the model's trained parameters have changed or moved."""
         bound: Penalties | None = self.__dict__["_penalties"]
-        state = _describe_trained(self._modules["model"], [self.__dict__["regularizer"]])
+        state = _describe_trained(self._modules["model"], [self.regularizer])
         if bound is None or state != self.__dict__["_bound_to"]:
-            bound = Penalties(self.__dict__["regularizer"], Layout(self.model))
+            bound = Penalties(self.regularizer, Layout(self.model))
             for penalty, seen in zip(bound, self._data_seen(), strict=False):
                 penalty.seen = seen
             self.__dict__.update(_penalties=bound, _bound_to=state, _seen=[])
@@ -90,6 +91,16 @@ class Regularized(nn.Module):
     def _data_seen(self) -> list[Any]:
         bound = self.__dict__["_penalties"]
         return self.__dict__.get("_seen", []) if bound is None else [penalty.seen for penalty in bound]
+
+    @contextmanager
+    def _data_forgotten_on_error(self) -> Iterator[None]:
+        """Bind the regularizer anew, to the data that it had seen before."""
+        seen = self._data_seen()
+        try:
+            yield
+        except BaseException:
+            self.__dict__.update(_penalties=None, _seen=seen)
+            raise
 
     @property
     def strength(self) -> Tensor | None:
@@ -153,7 +164,9 @@ class Regularized(nn.Module):
         if stray:
             raise InputError("fit takes the data as one argument and options by name. Pass a tuple: fit((x, y)).")
         penalties = self.penalties
-        layout, known = penalties.layout, self._known_strengths()
+        # Strengths of other parameters than are now trained stand in the way of no new search.
+        stale = method != "fixed" and len(self.strengths) != penalties.size
+        layout, known = penalties.layout, None if stale else self._known_strengths()
         check_method(method, known is not None, trainer)
         check_adaptive(layout.model, own_loop=trainer is not None)
         own_loop = None if trainer is None else self._own_loop(trainer)
@@ -161,12 +174,15 @@ class Regularized(nn.Module):
             full_precision(layout.device),
             modes_kept(self),
             undone_on_error(self),
+            self._data_forgotten_on_error(),
             closing(Reporter(writer, progress)) as reporter,
         ):
             self.model.eval()
             batches = Batches(data, layout, self.unpack, sample_weight, groups)
             limit = checked_limit(memory_limit, layout.device)
-            outcome = run(Job(self.__dict__["loss"], penalties, batches, method, known, reporter, limit, own_loop))
+            for penalty in penalties if trainer is None else ():
+                penalty.initialise(batches)
+            outcome = run(Job(self.loss, penalties, batches, method, known, reporter, limit, own_loop))
             if not outcome.theta.to(layout.dtype).isfinite().all():
                 raise FitError(f"The fit diverged: its weights are not finite in {layout.dtype}. Rescale the data.")
             reporter.finish(outcome.result)
@@ -201,14 +217,19 @@ class Regularized(nn.Module):
             The new strength with the estimated risk, or None if the call did no work or the weights said nothing.
         """
         penalties, calls = self.penalties, int(self.updates)
-        layout, loss = penalties.layout, self.__dict__["loss"]
+        layout, loss = penalties.layout, self.loss
         if optimizer is not None:
             check_no_decay(optimizer, penalties)
         if not is_due(calls + 1):
             self.updates = self.updates + 1
             return None
         check_adaptive(layout.model, own_loop=True)
-        with full_precision(layout.device), modes_kept(self), random_state_kept(layout.device, data):
+        with (
+            full_precision(layout.device),
+            modes_kept(self),
+            random_state_kept(layout.device, data),
+            self._data_forgotten_on_error(),
+        ):
             self.model.eval()
             batches = Batches(data, layout, self.unpack, sample_weight)
             if not calls:
@@ -256,6 +277,14 @@ class Regularized(nn.Module):
 
     def _store(self, strengths: Strengths) -> None:
         self.strengths = self.penalties.pack(strengths).to(self.penalties.dtype)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> "Regularized":
+        """Keep the strengths in float32 at least: in half precision they would overflow."""
+        strengths = self.strengths
+        super()._apply(*args, **kwargs)
+        if self.strengths.dtype.itemsize < 4:
+            self.strengths = strengths.to(self.strengths.device, torch.float32)
+        return self
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         version = int(state_dict.get(prefix + "format_version", FORMAT_VERSION))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 MOST_LISTED = 8
@@ -15,6 +16,10 @@ class Status(Enum):
     AT_ZERO = "at zero"  # less regularization keeps scoring better
     AT_INFINITY = "at infinity"  # the penalised parameters add nothing
     NOT_CONVERGED = "not converged"
+
+    def __reduce_ex__(self, protocol: object) -> tuple[type, tuple[str]]:
+        """By value. Some Python versions pickle by `getattr`, which `torch.load` refuses."""
+        return Status, (self.value,)
 
 
 class Terms(NamedTuple):
@@ -106,6 +111,10 @@ class Result:
         ]
         width = max(len(name) for name, _ in rows)
         return "\n".join(f"{name:<{width}}  {text}" for name, text in rows)
+
+
+# A checkpoint that holds a result then opens with `torch.load`'s default, `weights_only=True`.
+torch.serialization.add_safe_globals([Result, Status, Step, Terms, CurvePoint])
 
 
 def _describe(strength: Tensor) -> str:

@@ -4,6 +4,7 @@ import copy
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from numbers import Real
 from typing import Any, Self
 
 import numpy as np
@@ -21,10 +22,12 @@ from .data.tensors import as_tensor
 from .errors import InputError
 from .models.kernel_machine import KernelMachine
 from .models.zero_linear import zero_linear
+from .problem.example_loss import as_module
 from .regularized import Regularized
 from .regularizers.l2 import L2
 from .regularizers.patterns import suggestion
 from .result import Status
+from .wrapped.layout import checked_device
 
 __all__ = ["RegularizedClassifier", "RegularizedRegressor"]
 
@@ -54,6 +57,7 @@ class _Estimator(BaseEstimator):
                 self, X, y, multi_output=several, ensure_all_finite=False, ensure_min_samples=2, **_INPUTS
             )
             if sample_weight is not None:
+                sample_weight = np.full(len(y), sample_weight) if isinstance(sample_weight, Real) else sample_weight
                 sample_weight = check_array(sample_weight, ensure_2d=False, input_name="sample_weight")
                 if sample_weight.shape != y.shape[:1]:
                     raise InputError(f"sample_weight needs shape {y.shape[:1]}, not {sample_weight.shape}.")
@@ -103,13 +107,13 @@ class _Estimator(BaseEstimator):
 
     def _loss(self) -> Any:
         if not isinstance(self.loss, str):
-            return copy.deepcopy(self.loss)  # a fit may store a width in it
+            return as_module(copy.deepcopy(self.loss))  # a fit may store a width in it
         if self.loss not in self._LOSSES:
             raise InputError(f"Unknown loss {self.loss!r}. {suggestion(self.loss, self._LOSSES)}")
         return self._LOSSES[self.loss]()
 
     def _model(self, outputs: int, dtype: torch.dtype) -> nn.Module:
-        device = torch.device(self.device or "cpu")
+        device = checked_device(self.device or "cpu")
         if self.kernel in (None, "linear"):
             return zero_linear(self.n_features_in_, outputs, self.fit_intercept, dtype, device)
         settings: dict[str, Any] = {"width": self.width, "degree": self.degree, "centres": self.centres}
@@ -203,7 +207,7 @@ class RegularizedRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.target_tags.positive_only = self.loss == "poisson" or isinstance(self.loss, nn.PoissonNLLLoss)
+        tags.target_tags.positive_only = self.loss == "poisson" or isinstance(as_module(self.loss), nn.PoissonNLLLoss)
         return tags
 
 
@@ -251,7 +255,7 @@ class RegularizedClassifier(ClassifierMixin, _Estimator):
 
     def _has_probabilities(self) -> bool:
         likelihoods = nn.BCEWithLogitsLoss | nn.CrossEntropyLoss | losses.Logistic
-        return self.loss == "logistic" or isinstance(self.loss, likelihoods)
+        return self.loss == "logistic" or isinstance(as_module(self.loss), likelihoods)
 
     @available_if(_has_probabilities)
     def predict_log_proba(self, X: Any) -> np.ndarray:
@@ -298,6 +302,6 @@ def _unchanged_on_error(estimator: BaseEstimator) -> Iterator[None]:
         yield
     except BaseException as error:
         estimator.__dict__ = state
-        if type(error) is ValueError:
+        if isinstance(error, ValueError) and not isinstance(error, InputError):
             raise InputError(str(error)) from error
         raise

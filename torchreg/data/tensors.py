@@ -1,13 +1,19 @@
 """Convert, check, slice and join nested tensors."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import InputError
+from ..errors import InputError, PrecisionWarning
+
+_BARELY_SUPPORTED = (torch.uint16, torch.uint32, torch.uint64)  # PyTorch cannot even compare them
+FEWEST_STEPS = 10  # of a dtype's grid, across a column's spread
+LARGE = 100  # smaller columns that hardly vary are saturated, not offset
 
 
 def is_array(value: Any) -> bool:
@@ -15,12 +21,27 @@ def is_array(value: Any) -> bool:
     return hasattr(value, "__array__") or hasattr(value, "tocoo")
 
 
+def from_numbers(value: Any) -> Any:
+    """A list or range of numbers, or of such lists, as an array. Anything else stays as it is."""
+    first = value
+    while isinstance(first, list | tuple | range) and first:
+        first = first[0]
+    if first is value or not isinstance(first, Real | np.generic):
+        return value
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        if leaves(value):  # several inputs, of which the first is a number
+            return value
+        raise InputError("The rows of the data differ in length. Pad them to one length.") from error
+
+
 def as_tensor(value: Any) -> Tensor:
     """Share memory where possible. Sparse input becomes COO, the layout whose rows can be selected."""
     if isinstance(value, Tensor):
         if value.is_complex():
             raise InputError("The data is complex. Pass its real and imaginary parts as columns.")
-        value = value.detach()
+        value = value.long() if value.dtype in _BARELY_SUPPORTED else value.detach()
         return value if value.layout == torch.strided else value.to_sparse().coalesce()
     if hasattr(value, "tocoo"):
         ordered = value.tocsr(copy=True)
@@ -34,6 +55,8 @@ def as_tensor(value: Any) -> Tensor:
         value = np.ma.filled(value.astype(float), np.nan)
     array = np.asarray(value)
     if array.dtype.kind not in "biuf":
+        if array.dtype.kind == "O" and hasattr(value, "isna"):  # pandas' NA, so that its row can be named
+            array = np.where(np.asarray(value.isna()), np.nan, array)
         try:
             array = array.astype(np.float64, casting="unsafe" if array.dtype.kind == "O" else "safe")
         except (TypeError, ValueError) as error:
@@ -41,7 +64,7 @@ def as_tensor(value: Any) -> Tensor:
                 f"The data holds values that are not real numbers ({error}). "
                 "Encode text as numbers, and fill or drop missing values."
             ) from error
-    if not array.dtype.isnative or array.dtype.itemsize > 8:
+    if not array.dtype.isnative or array.dtype.itemsize > 8 or (array.dtype.kind == "u" and array.dtype.itemsize > 1):
         array = array.astype(np.float64 if array.dtype.kind == "f" else np.int64)
     if min(array.strides, default=0) < 0 or not array.flags.writeable:
         array = array.copy(order="K")
@@ -111,3 +134,23 @@ def check_finite(tree: Any, what: str, first_row: int = 0) -> None:
             row = int(tensor._indices()[0, bad[0, 0]] if tensor.is_sparse else bad[0, 0])
             kind = "NaN" if torch.atleast_1d(values)[tuple(bad[0])].isnan() else "infinity"
             raise InputError(f"Found {kind} in row {first_row + row} of the {what}. Fill or drop that row.")
+
+
+def check_resolved(tensor: Tensor, dtype: torch.dtype, what: str) -> None:
+    """Warn of a column whose offset leaves `dtype` too few digits for its variation."""
+    if tensor.dtype.itemsize <= dtype.itemsize or tensor.is_sparse or not tensor.ndim or len(tensor) < 2:
+        return
+    low, high = tensor.aminmax(dim=0)
+    if not (large := high.abs() > LARGE).any():
+        return
+    shares = ((high - low) / high.abs().double()).reshape(-1)
+    # Less than 1e-13 is a constant with rounding error of its own.
+    blurred = large.reshape(-1) & (shares > 1e-13) & (shares < FEWEST_STEPS * torch.finfo(dtype).eps)
+    if blurred.any():
+        column = int(blurred.nonzero()[0])
+        warnings.warn(
+            f"Column {column} of the {what} varies so little around {float(high.reshape(-1)[column]):g} that a "
+            f"{dtype} model rounds its variation away. Subtract its mean, or use model.double().",
+            PrecisionWarning,
+            stacklevel=2,
+        )

@@ -1,6 +1,7 @@
 """Linear classifiers that are also generative models, for the `Generative` regularizer."""
 
 import math
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -47,11 +48,30 @@ class GaussianHybrid(ExponentialFamily):
     """Logistic regression and Gaussian naive Bayes in one set of weights.
 
     `model(x)` gives class scores for `nn.CrossEntropyLoss`. In class y, feature j is normal with the variance
-    `exp(-log_precision[j])`, which all classes share, and the mean `weight[y, j]` times that variance.
-    Beside `Generative()`, write `L2("weight")`: plain `L2()` would also pull the variances towards 1.
+    `exp(-log_precision[j])`, which all classes share, and the mean `centre[j]` + `weight[y, j]` times that
+    variance. A fit with `Generative` sets `centre` to the features' mean, so that `L2` draws the classes towards
+    each other and not towards 0. Like the bias, `log_precision` is exempt from `L2` unless it is named.
     """
 
     scale = "log_precision"
+    unpenalised = (scale,)
+    centre: Tensor
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.register_buffer("centre", self.weight.new_zeros(self.in_features))
+
+    def centred(self, x: Tensor) -> Tensor:
+        if x.is_sparse:
+            raise InputError("GaussianHybrid needs dense features. Call to_dense(), or use BernoulliHybrid.")
+        return x - self.centre
+
+    def initialise(self, x: Tensor, weights: Tensor | None) -> None:
+        x = x.flatten(0, -2).double()
+        shares = x.new_full((len(x),), 1 / len(x)) if weights is None else (weights / weights.sum()).nan_to_num()
+        self.centre.copy_(shares @ x)
+        variances = shares @ self.centred(x).square()
+        self.get_parameter(self.scale).copy_(-variances.log().nan_to_num(0, 0, 0))
 
     def log_masses(self, parameters: Parameters) -> Tensor:
         log_precision = parameters["log_precision"]
@@ -68,10 +88,13 @@ class GaussianHybrid(ExponentialFamily):
         return ScaleDerivatives(-bend - 0.5, -mean, bend)
 
     def check(self, x: Tensor) -> None:
-        if x.is_sparse:
-            raise InputError("GaussianHybrid needs dense features. Call to_dense(), or use BernoulliHybrid.")
         constant = (x == x[:1]).all(0)
         if constant.any():
             raise InputError(
                 f"Feature {int(constant.nonzero()[0])} is constant, so its Gaussian likelihood has no maximum. Drop it."
             )
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        """A state without a centre is of a model centred on 0."""
+        state_dict.setdefault(prefix + "centre", self.centre.new_zeros(self.in_features))
+        super()._load_from_state_dict(state_dict, prefix, *args)

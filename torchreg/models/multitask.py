@@ -29,6 +29,10 @@ class MultiTaskLinear(nn.Linear):
             return super().forward(x)
         if x.shape[-1] != self.in_features:
             raise InputError(f"MultiTaskLinear takes {self.in_features} features, not {x.shape[-1]}.")
+        if x.is_sparse:
+            raise InputError("MultiTaskLinear needs dense features. Call to_dense() or toarray().")
+        if task.numel() not in (1, len(x)):
+            raise InputError(f"MultiTaskLinear takes one task id per row, not shape {tuple(task.shape)}.")
         if task.is_floating_point() and task.frac().any():
             raise InputError("Task ids must be whole numbers. Pass the data as (x, task, y).")
         task = task.reshape(-1).long()

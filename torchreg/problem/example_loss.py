@@ -1,7 +1,7 @@
 """Any loss as a function that gives one value per example."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -27,14 +27,20 @@ _MODULE_OF_FUNCTION: dict[Any, type[nn.Module]] = {
 }
 _OVER_CLASSES = (nn.CrossEntropyLoss, nn.NLLLoss)
 _BINARY = (nn.BCEWithLogitsLoss, nn.BCELoss)
+_ALWAYS_RUN = (nn.MSELoss, nn.BCEWithLogitsLoss, nn.CrossEntropyLoss, nn.PoissonNLLLoss)  # without weights
 STAND_INS = "Use a smooth stand-in from torchreg.losses: SmoothAbsolute, SmoothHinge or SmoothEpsilonInsensitive."
-_STAND_IN_OF = {
+_STAND_IN_OF: dict[Any, str] = {
     nn.L1Loss: "SmoothAbsolute",
     nn.HingeEmbeddingLoss: "SmoothHinge",
     nn.MarginRankingLoss: "SmoothHinge",
     nn.MultiMarginLoss: "SmoothHinge",
     nn.MultiLabelMarginLoss: "SmoothHinge",
 }
+
+
+def as_module(loss: Any) -> Any:
+    """The `torch.nn` loss that a function of `torch.nn.functional` stands for; any other loss as it is."""
+    return _MODULE_OF_FUNCTION[loss]() if isinstance(loss, Hashable) and loss in _MODULE_OF_FUNCTION else loss
 
 
 class ExampleLoss:
@@ -47,11 +53,10 @@ class ExampleLoss:
         """`output` and `target` are a few rows, on which the loss is tried."""
         if isinstance(loss, type) or not callable(loss):
             raise InputError(f"The loss must be an instance, such as nn.MSELoss(), or a function; got {loss!r}.")
-        if type(loss) in _STAND_IN_OF or loss is F.l1_loss:
-            stand_in = _STAND_IN_OF.get(type(loss), "SmoothAbsolute")  # type: ignore[call-overload]
+        loss = as_module(loss)
+        kind = nn.L1Loss if isinstance(loss, nn.SmoothL1Loss) and not loss.beta else type(loss)
+        if stand_in := _STAND_IN_OF.get(kind):
             raise InputError(f"This loss has no curvature. Use its smooth stand-in, torchreg.losses.{stand_in}.")
-        if not isinstance(loss, nn.Module) and loss in _MODULE_OF_FUNCTION:
-            loss = _MODULE_OF_FUNCTION[loss]()
         self.function: Any = loss
         self._built_in = isinstance(loss, nn.Module) and hasattr(loss, "reduction")
         self._sums_outputs = getattr(loss, "reduction", None) == "batchmean"
@@ -61,6 +66,7 @@ class ExampleLoss:
             self._find_target_shape(output, target)
         elif isinstance(output, Tensor) and isinstance(target, Tensor):
             self.check_range(output, target)
+            self._check_settings(output, target)
         elif not isinstance(loss, nn.GaussianNLLLoss):
             raise InputError(
                 f"{type(loss).__name__} needs one output tensor and one target tensor, but got "
@@ -147,10 +153,28 @@ class ExampleLoss:
         elif (target == target[:1]).all() and (target == target.long()).all():
             raise InputError("The targets hold only one class. A classifier needs examples of at least two.")
 
+    def _check_settings(self, output: Tensor, target: Tensor) -> None:
+        """Refuse a `torch.nn` loss whose weights, domain or arguments do not suit the model."""
+        loss, name = self.function, type(self.function).__name__
+        if isinstance(loss, nn.BCELoss) and ((output < 0) | (output > 1)).any():
+            raise InputError("BCELoss needs probabilities, but the model gives other values. Use BCEWithLogitsLoss.")
+        if type(loss) in _ALWAYS_RUN and getattr(loss, "weight", None) is getattr(loss, "pos_weight", None) is None:
+            return
+        try:
+            self(output, target)
+        except (RuntimeError, TypeError) as error:
+            raise InputError(
+                f"{name} cannot take outputs of shape {tuple(output.shape[1:])} per example: {error}. Its own "
+                "weights need one value per class or output; weigh examples with sample_weight=. Write a loss with "
+                "more arguments as a function of (output, target)."
+            ) from error
+
     def _unreduced(self, like: Tensor) -> Any:
         if like.dtype not in self._by_dtype:
             has_state = next(self.function.buffers(), None) is not None
             loss = copy.deepcopy(self.function).to(like) if has_state else copy.copy(self.function)
+            if isinstance(weight := getattr(loss, "weight", None), Tensor) and not weight.is_floating_point():
+                loss.weight = weight.to(like)
             loss.reduction = "none"
             self._by_dtype[like.dtype] = loss
         return self._by_dtype[like.dtype]

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..data.batches import Batch
+from ..regularizers.exponential import ExponentialFamily
 from ..wrapped.layout import Layout
 from .general import Forward
 from .links import IDENTITY, Link
@@ -56,7 +57,9 @@ class Head:
             for chunk in batch.split(rows):
                 with _recorded(self.module) as calls:
                     offset = self.link.natural(flatten_outputs(forward(zeroed, chunk.args, chunk.kwargs), chunk.size))
-                yield chunk, HeadInput(*calls[0], offset)
+                features, tasks = calls[0]
+                features = features if features.is_floating_point() else features.to(self.layout.dtype)
+                yield chunk, HeadInput(features, tasks, offset)
 
 
 def find_head(layout: Layout, sample: Batch, link: Link) -> Head | None:
@@ -85,7 +88,7 @@ def _is_affine_head(head: Head, sample: Batch) -> bool:
         return False
     features, tasks, offset = next(head.inputs(iter([sample]), sample.size))[1]
     assert offset is not None
-    if not features.is_floating_point() or (tasks is not None and tasks.shape != (sample.size,)):
+    if tasks is not None and tasks.shape != (sample.size,):
         return False
     forward = Forward(layout, layout.dtype)
     noise = layout.noise(0)
@@ -115,7 +118,8 @@ def _recorded(module: nn.Module) -> Iterator[list[tuple[Tensor, Tensor | None]]]
         tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
         if tensors:
             is_task = len(tensors) > 1 and hasattr(module, "tasks")
-            calls.append((tensors[0], tensors[1].reshape(-1) if is_task else None))
+            features = module.centred(tensors[0]) if isinstance(module, ExponentialFamily) else tensors[0]
+            calls.append((features, tensors[1].reshape(-1) if is_task else None))
 
     with module.register_forward_pre_hook(record, with_kwargs=True):
         yield calls

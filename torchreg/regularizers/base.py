@@ -38,6 +38,9 @@ class Penalty:
         """sum_j strength_j r_j(parameters), differentiable in both."""
         raise NotImplementedError
 
+    def initialise(self, batches: Batches) -> None:
+        """Called before a fit that torchreg makes itself, to give the model a start that suits the data."""
+
     def prepare(self, batches: Batches) -> None:
         """Called before each fit, to check itself or to read the training data."""
 

@@ -34,10 +34,11 @@ class CustomPenalty(Penalty):
         self.frozen = {name: value for name, value in layout.model.named_parameters() if not value.requires_grad}
         self._dtype = torch.float64
         try:
-            self._probe()
-        except RuntimeError:  # it multiplies by tensors of the model's own dtype
+            gradient = self._probe()
+        except InputError:  # it may multiply by tensors of the model's own dtype
             self._dtype = layout.dtype
-        gradients = layout.unflatten(self._probe())
+            gradient = self._probe()
+        gradients = layout.unflatten(gradient)
         self.parameters = tuple(name for name, gradient in gradients.items() if gradient.any())
         if not self.parameters:
             raise InputError("No parameter is penalised: the regularizer does not depend on a trained parameter.")
@@ -53,9 +54,13 @@ class CustomPenalty(Penalty):
     def prepare(self, batches: Batches) -> None:
         term = self._term(self.unit(), False)
         at, first, second = (self.layout.noise(seed) for seed in range(3))
+        along_first, along_second = term.product(at, first), term.product(at, second)
         step = 1e-13 if self._dtype == torch.float64 else 1e-6
+        suspects = [(torch.zeros_like(at), 1e-15), (self.layout.read(), step)]
+        if not along_first.any():  # its gradient can only change in some narrow place
+            suspects.append((_steepest_place(term, -1e3 * first, 1e3 * first), step))
         # Across a kink the gradient jumps by as much over a tiny step as over a wide one.
-        for point, tiny in ((torch.zeros_like(at), 1e-15), (self.layout.read(), step)):
+        for point, tiny in suspects:
             narrow, wide = (
                 (term.gradient(point + size * first) - term.gradient(point - size * first)).norm()
                 for size in (tiny, 1e3 * tiny)
@@ -65,7 +70,6 @@ class CustomPenalty(Penalty):
                     "The regularizer is not smooth: its gradient jumps, as that of an L1 or unsquared norm does. "
                     "Round the corner, for example (w.square() + 1e-4).sqrt().sum() for w.abs().sum()."
                 )
-        along_first, along_second = term.product(at, first), term.product(at, second)
         self.separable = torch.allclose(along_first * second, along_second * first, rtol=1e-5, atol=0)
         # A quadratic form's gradient is its one Hessian times the point, at any scale.
         quadratic = all(
@@ -92,8 +96,21 @@ class CustomPenalty(Penalty):
                 name = str(error.args[0])
                 hint = suggestion(name, self.layout.trained)
                 raise InputError(f"The regularizer reads {name!r}, which is not a parameter. {hint}") from error
+            except (RuntimeError, TypeError, AttributeError, IndexError) as error:
+                raise InputError(
+                    f"The regularizer raised {error!r}. It is given a dict from parameter names to tensors."
+                ) from error
             if not isinstance(value, Tensor) or value.numel() != 1:
                 raise InputError("The regularizer must return one number, as a tensor. Sum over the entries.")
             if not value.requires_grad:
                 return torch.zeros_like(at)
             return torch.autograd.grad(value, at, materialize_grads=True)[0]
+
+
+def _steepest_place(term: Term, low: Tensor, high: Tensor) -> Tensor:
+    """Bisect towards the larger change in the gradient."""
+    for _ in range(70):
+        middle = (low + high) / 2
+        left, centre, right = map(term.gradient, (low, middle, high))
+        low, high = (low, middle) if (centre - left).norm() > (right - centre).norm() else (middle, high)
+    return middle

@@ -53,6 +53,16 @@ class ExponentialFamily(nn.Linear):
         if self.scale is not None:
             self.register_parameter(self.scale, nn.Parameter(self.weight.new_zeros(in_features)))
 
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(self.centred(input))
+
+    def centred(self, x: Tensor) -> Tensor:
+        """The features that the weight multiplies, and that the likelihood describes."""
+        return x
+
+    def initialise(self, x: Tensor, weights: Tensor | None) -> None:
+        """For a family with a scale: take the origin and the starting scales from the training inputs."""
+
     def log_masses(self, parameters: Parameters) -> Tensor:
         """(classes,): the log of exp(weight[y] . x + log_base) summed or integrated over x."""
         raise NotImplementedError
@@ -83,7 +93,7 @@ class ExponentialFamily(nn.Linear):
         parameters, scores = dict(self.named_parameters()), self(inputs)
         chosen = scores.logsumexp(1) if targets is None else (scores * self.memberships(targets)).sum(1)
         if self.scale is not None:
-            chosen = chosen + self.log_base(parameters, inputs.square()).sum(1)
+            chosen = chosen + self.log_base(parameters, self.centred(inputs).square()).sum(1)
         return chosen - self.class_scores(parameters).logsumexp(0)
 
     def mean_log_prob(self, parameters: Parameters, statistics: Statistics) -> Tensor:
@@ -109,7 +119,7 @@ def closed_form_model(layout: Layout) -> ExponentialFamily | None:
     model = layout.model
     if not isinstance(model, ExponentialFamily):
         return None
-    unaltered = type(model).forward is nn.Linear.forward and type(model).log_prob is ExponentialFamily.log_prob
+    unaltered = type(model).forward is ExponentialFamily.forward and type(model).log_prob is ExponentialFamily.log_prob
     trained = layout.trained.keys() == dict(model.named_parameters()).keys()
     return (
         model

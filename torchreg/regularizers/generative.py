@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from ..data.batches import Batch, Batches
-from ..data.tensors import is_array, map_arrays
+from ..data.tensors import from_numbers, is_array, leaves, map_arrays
 from ..errors import InputError
+from ..problem.sharded import pooled
 from ..wrapped.guard import full_precision, modes_kept
 from ..wrapped.layout import Layout
 from .base import Penalty, Regularizer
@@ -58,6 +59,13 @@ class GenerativePenalty(Penalty):
         self.summarised = self.family if spec.unlabeled is None else None
         self._likelihood: Likelihood | None = None
 
+    def initialise(self, batches: Batches) -> None:
+        model = closed_form_model(self.layout)
+        if model is not None and model.scale is not None:
+            batches.whole = batches.joined()
+            data = pooled(batches).joined()
+            model.initialise(leaves(data)[0], data.weights)
+
     def prepare(self, batches: Batches) -> None:
         if self.spec.unlabeled is None:
             # The loss must see the same rows in the same order, which a shuffling loader would not give twice.
@@ -96,12 +104,14 @@ class GenerativePenalty(Penalty):
         data = training if labelled else self._unlabeled()
         assert data is not None
         if self.family is not None:
-            return FamilyLikelihood(self.family, self.layout, data, labelled)
+            args, kwargs = map_arrays(self.family.centred, data[:2])
+            return FamilyLikelihood(self.family, self.layout, data._replace(args=args, kwargs=kwargs), labelled)
         return Likelihood(self.layout, spec.log_prob, data, labelled)
 
     def _unlabeled(self) -> Batch:
-        source = (self.spec.unlabeled,) if is_array(self.spec.unlabeled) else self.spec.unlabeled
         try:
+            source = from_numbers(self.spec.unlabeled)
+            source = (source,) if is_array(source) else source
             return Batches(source, self.layout, _without_targets, self.spec.unlabeled_weight).joined()
         except InputError as error:
             raise InputError(f"In unlabeled=: {error}") from error

@@ -23,13 +23,13 @@ class Grouping(NamedTuple):
 def group(layout: Layout, names: tuple[str, ...], per: Per) -> Grouping:
     if isinstance(per, Mapping):
         return _named(layout, names, per)
-    if not isinstance(per, str):
+    if np.ndim(per) == 1:
         column_labels = np.asarray(per).astype(str)
         _sole_matrix(layout, names, len(column_labels))
         columns = {str(label): np.flatnonzero(column_labels == label) for label in dict.fromkeys(column_labels)}
         return _named(layout, names, columns)
-    if per not in _KINDS:
-        raise InputError(f"Unknown per={per!r}. {suggestion(per, _KINDS)}")
+    if not isinstance(per, str) or per not in _KINDS:
+        raise InputError(f"Unknown per={per!r}. {suggestion(str(per), _KINDS)}")
     if per == "model":
         return Grouping((), {})
     if per == "layer":

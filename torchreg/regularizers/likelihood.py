@@ -44,7 +44,12 @@ class Likelihood:
 
     def check(self) -> None:
         sample = self._examples.rows(slice(PROBE_ROWS))
-        values = self.scored(*sample.args)
+        try:
+            values = self.scored(*sample.args)
+        except (RuntimeError, TypeError, AttributeError, IndexError) as error:
+            raise InputError(
+                f"log_prob raised {error!r}. It is given the model, and the inputs and targets as they were passed."
+            ) from error
         if not isinstance(values, Tensor) or values.shape not in ((sample.size,), (sample.size, 1)):
             raise InputError(
                 f"log_prob must give one value per example, but for {sample.size} examples it gave "

@@ -10,12 +10,23 @@ from ..wrapped.layout import Layout
 Patterns = str | Sequence[str]
 
 
-def is_bias(name: str) -> bool:
-    return "bias" in name.rpartition(".")[2].split("_")
+def _exempting_word(layout: Layout, name: str) -> str | None:
+    """What a pattern must say to penalise a bias, or a parameter that its module lists as `unpenalised`."""
+    owner, _, own = name.rpartition(".")
+    if "bias" in own.split("_"):
+        return "bias"
+    return own if own in getattr(type(layout.model.get_submodule(owner)), "unpenalised", ()) else None
 
 
 def as_list(patterns: Patterns) -> list[str]:
-    return [patterns] if isinstance(patterns, str) else list(patterns)
+    listed = list(patterns) if isinstance(patterns, Iterable) and not isinstance(patterns, str) else [patterns]
+    for pattern in listed:
+        if not isinstance(pattern, str):
+            raise InputError(
+                f'Parameters are chosen by name, such as "weight" or "encoder.*", not by a {type(pattern).__name__}. '
+                "A strength goes to Regularized(strength=)."
+            )
+    return listed
 
 
 def matching(layout: Layout, patterns: Patterns) -> list[str]:
@@ -35,8 +46,10 @@ def selected(layout: Layout, params: Patterns | None, exclude: Patterns | None) 
     names = list(layout.trained) if params is None else matching(layout, params)
     exempt = set(matching(layout, exclude or []))
     if exclude is None or exclude:
-        wanted = matching(layout, [pattern for pattern in as_list(params or []) if "bias" in pattern])
-        exempt |= {name for name in names if is_bias(name) and name not in wanted}
+        words = {name: word for name in names if (word := _exempting_word(layout, name))}
+        for word in set(words.values()):
+            wanted = matching(layout, [pattern for pattern in as_list(params or []) if word in pattern])
+            exempt |= {name for name in words if words[name] == word and name not in wanted}
     names = [name for name in names if name not in exempt]
     if not names:
         raise InputError(
@@ -48,5 +61,5 @@ def selected(layout: Layout, params: Patterns | None, exclude: Patterns | None) 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
     known = list(known)
-    close = get_close_matches(word, known, n=3)
+    close = [name for name in known if name.casefold() == word.casefold()] or get_close_matches(word, known, n=3)
     return f"Did you mean {' or '.join(map(repr, close))}?" if close else f"Known: {', '.join(known[:12])}."

@@ -39,7 +39,7 @@ class Penalties:
                     penalty.name = f"{key}/{penalty.name}" if penalty.auxiliary else str(key)
                 self.items.append(penalty)
                 self.entry_of.append(position)
-        self.entries = len(entries)
+        self.entries, self.size = len(entries), sum(math.prod(item.shape) for item in self)
         self.items[0].alone = len(self.items) == 1
 
     def __iter__(self) -> Iterator[Penalty]:
@@ -77,9 +77,12 @@ class Penalties:
         return torch.cat([strength.reshape(-1) for strength in strengths])
 
     def unpack(self, flat: Tensor) -> list[Tensor]:
+        if len(flat) != self.size:
+            raise InputError(
+                f"There are {len(flat)} stored strengths, but the regularizer takes {self.size}. "
+                "Fit again, or set the strength."
+            )
         sizes = [math.prod(item.shape) for item in self]
-        if len(flat) != sum(sizes):
-            raise InputError(f"There are {len(flat)} stored strengths, but the regularizer takes {sum(sizes)}.")
         return [part.view(item.shape) for item, part in zip(self, flat.split(sizes), strict=True)]
 
     def public(self, strengths: Strengths) -> Tensor:

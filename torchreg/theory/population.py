@@ -52,9 +52,11 @@ def expanded(reg: Regularized, population: Population, memory_limit: int | None)
     with full_precision(reg.penalties.layout.device):
         reg = copy.deepcopy(reg).eval()  # a regularizer or loss may remember the data that it sees
         penalties, layout = reg.penalties, reg.penalties.layout
+        if not all(layout.sizes):
+            raise InputError(f"{type(layout.model).__name__} takes its shape from the data. Fit it first.")
         batches, limit = Batches(population.outcomes, layout, reg.unpack), checked_limit(memory_limit, layout.device)
-        prepare(reg.__dict__["loss"], batches)
+        prepare(reg.loss, batches)
         for penalty in penalties:
             penalty.prepare(batches)
-        problem = build_problem(Job(reg.__dict__["loss"], penalties, batches, "plugin", None, Reporter(), limit))
+        problem = build_problem(Job(reg.loss, penalties, batches, "plugin", None, Reporter(), limit))
         yield expansion_of(problem, population.mass(problem.n, problem.start), Coordinates(penalties), limit)

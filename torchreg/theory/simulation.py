@@ -1,7 +1,7 @@
 """The true relative risk at a finite n: draw samples, fit each with and without regularization, and compare."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
@@ -39,7 +39,7 @@ def simulate(
     reg: Regularized,
     population: Population,
     n: int,
-    estimators: Mapping[Any, Any] | None = None,
+    estimators: Mapping[Any, Any] | Sequence[Any] | None = None,
     draws: int | None = 1000,
     seed: int = 0,
     memory_limit: int | None = None,
@@ -47,15 +47,17 @@ def simulate(
     """Fit `reg`'s model to samples of `n` examples from `population`. `reg` is left as it is.
 
     Args:
-        estimators: By any name: a fixed strength; "oracle", "plugin" or "oracle_plugin", which are the default;
-            or a function from the unregularized fit's named parameters to a strength. As in the theory, negative
-            strengths are used as they are, and "oracle_plugin" takes c* from the population. The two plugins
-            expand each sample in turn; everything else is batched.
+        estimators: A list, or a dict by any name. Each is a fixed strength; "oracle", "plugin" or "oracle_plugin",
+            which are the default; or a function from the unregularized fit's named parameters to a strength. As in
+            the theory, negative strengths are used as they are, and "oracle_plugin" takes c* from the population.
+            The two plugins expand each sample in turn; everything else is batched.
         draws: How many samples. `None` enumerates every possible sample, which is exact.
     """
     if n < 1 or (draws is not None and draws < 2):
         raise InputError(f"A simulation needs n of at least 1 and at least 2 draws; got n={n} and draws={draws}.")
-    estimators = estimators or {name: name for name in ESTIMATORS}
+    n, draws, estimators = int(n), draws and int(draws), estimators or ESTIMATORS
+    if not isinstance(estimators, Mapping):
+        estimators = {each: each for each in ([estimators] if isinstance(estimators, str) else estimators)}
     for name in {each for each in estimators.values() if isinstance(each, str)} - set(ESTIMATORS):
         raise InputError(f"Unknown estimator {name!r}. {suggestion(name, ESTIMATORS)}")
     with expanded(reg, population, memory_limit) as expansion:
@@ -122,7 +124,7 @@ class _Strengths:
         coordinates, problem = self.expansion.coordinates, self.expansion.minimum.point.problem
 
         def strength(theta: Tensor) -> Tensor:
-            value = rule(problem.layout.unflatten(problem.map.to_model(theta)))
+            value = rule(problem.layout.unflatten(problem.map.to_model(theta))) + theta.new_zeros(())
             return coordinates.flatten(coordinates.penalties.unpack(value.reshape(-1)))
 
         return vmap(strength)(self.free)

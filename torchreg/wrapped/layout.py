@@ -2,11 +2,25 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..errors import InputError
+
+
+def checked_module(model: object) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise InputError(f"The model must be an nn.Module, not a {type(model).__name__}.")
+    return model
+
+
+def checked_device(name: Any) -> torch.device:
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, TypeError) as error:
+        raise InputError(f'The device {name!r} cannot be used here: {error}. Use "cpu".') from error
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -24,7 +38,7 @@ class Layout:
     """Names, shapes and positions of the parameters that require gradients."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.model = unwrap(model)
+        self.model = unwrap(checked_module(model))
         named = dict(self.model.named_parameters())
         if any(nn.parameter.is_lazy(parameter) for parameter in named.values()):
             raise InputError("The model has lazy parameters. Call it once on a batch before wrapping it.")
