@@ -104,10 +104,21 @@ def test_statuses():
 
 
 @pytest.mark.parametrize(
+    ("kind", "scale", "offset"), [("ridge", 1e-6, 0), ("ridge", 1, 5000), ("logistic", 1e-3, 0), ("logistic", 1, 50)]
+)
+def test_a_plateau_from_unscaled_features_is_no_success(kind, scale, offset):
+    x, y = make(kind, signal=3)
+    assert stop_early(nn.Linear(5, 1), LOSSES[kind](), (x, y)).status is not Status.NOT_CONVERGED
+    stopping = stop_early(nn.Linear(5, 1), LOSSES[kind](), (scale * x + offset, y), max_steps=300)
+    assert stopping.status is Status.NOT_CONVERGED
+
+
+@pytest.mark.parametrize(
     ("options", "error", "message"),
     [
         ({"learning_rate": 50.0}, torchreg.FitError, "learning_rate below 50"),
         ({"folds": 1}, torchreg.InputError, "folds of 2 or more"),
+        ({"max_steps": None}, torchreg.InputError, "max_steps of 1 or more"),
         ({"groups": np.zeros(80)}, torchreg.InputError, "two groups"),
         ({"memory_limit": 1000}, torchreg.MemoryLimitError, "Lower folds="),
     ],

@@ -2,17 +2,21 @@
 
 import math
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .. import ranks
-from ..data.batches import Batches, Unpack
+from ..data.batches import Batches
+from ..data.reader import Unpack
 from ..errors import FitError, InputError
 from ..fitting import check_adaptive, prepare
 from ..memory import checked_limit
 from ..problem.build import bound_problem
 from ..problem.example_loss import LossFunction
+from ..problem.families import Logistic, Softmax
 from ..problem.general import GeneralMap
 from ..problem.links import canonical
 from ..problem.problem import Problem
@@ -25,8 +29,9 @@ from .runs import Runs, shadow_runs
 # The risk varies with the logarithm of time, so the run goes on to a multiple of the best step so far.
 PATIENCE, EXTRA_STEPS = 3, 100
 FINISHED = 1e-7  # of the first gradient's length
-BLOWN_UP = 1e6  # times the first loss
+PERFECT, BLOWN_UP = 1e-11, 1e6  # times the first loss
 POWER_STEPS = 20
+SETTLING_STEPS, LEAPS = 30, 30
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,11 +72,8 @@ def stop_early(
 
     The other arguments are those of `Regularized` and its `fit`.
     """
-    if (
-        (folds is not None and folds < 2)
-        or max_steps < 1
-        or not (learning_rate is None or 0 < learning_rate < math.inf)
-    ):
+    settings = ((2 if folds is None else folds, 1), (max_steps, 0), (1 if learning_rate is None else learning_rate, 0))
+    if not all(isinstance(value, Real) and low < float(value) < math.inf for value, low in settings):
         raise InputError("stop_early needs folds of 2 or more, max_steps of 1 or more and a positive learning_rate.")
     if ranks.count() > 1:
         raise InputError("stop_early needs all its rows in one process. Call it outside torch.distributed.")
@@ -109,7 +111,30 @@ def _descend(runs: Runs, rate: float, max_steps: int) -> tuple[Tensor, Stopping]
         runs.positions = runs.positions - rate * gradients
     if status is Status.NOT_CONVERGED and best < 0.8 * max_steps:
         status = Status.CONVERGED if best else Status.AT_INFINITY
+    clearly_better = curves[best][0] - curves[best][1] - PERFECT * first_size
+    if status is not Status.NOT_CONVERGED and _on_plateau(runs, rate, clearly_better):
+        status = Status.NOT_CONVERGED
     return best_theta, Stopping(best, status, rate, *best_theta.new_tensor(curves).T)
+
+
+def _on_plateau(runs: Runs, rate: float, enough: float) -> bool:
+    """Whether a far longer run would take the risk below `enough`.
+
+    Under features of unequal scale the risk rests once the steep directions are fitted. The gradient then points
+    along the shallow ones, so one long step stands for many short ones.
+    """
+    for _ in range(SETTLING_STEPS):
+        runs.positions = runs.positions - rate * runs.measure()[2]
+    origin, (_, training, gradients) = runs.positions, runs.measure()
+    ceiling = training.mean() + 1e-9 * training.abs().mean()
+    for leap in range(1, LEAPS):
+        runs.positions = origin - 4**leap * rate * gradients
+        left_out, training, _ = runs.measure()
+        if not training.mean() <= ceiling:
+            break
+        if summarise(left_out, training.mean(), runs.problem.groups)[0] < enough:
+            return True
+    return False
 
 
 def _safe_rate(problem: Problem) -> float:
@@ -117,6 +142,8 @@ def _safe_rate(problem: Problem) -> float:
     point = problem.at(problem.start)
     # A robust loss is flat far from its targets, and bends more once the run has come near them.
     curvature = point.curvature.maximum(point.curvature_unit / 4)
+    if isinstance(problem.losses.family, Logistic | Softmax):  # so does a saturated one; half its most is stable
+        curvature = curvature.maximum(problem.losses.curvature(torch.zeros_like(point.outputs)) / 2)
     vector = problem.layout.noise(0)
     for _ in range(POWER_STEPS):
         nudge = 1e-4 / vector.norm()
