@@ -1,7 +1,10 @@
 """Train a configured model with a learned strength; print the result, and write logs and a checkpoint."""
 
 import argparse
+import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from itertools import count, pairwise
 from pathlib import Path
@@ -15,6 +18,7 @@ from training.table import read_table
 
 import torchreg
 from torchreg.regularizers.patterns import suggestion
+from torchreg.wrapped.layout import checked_device
 
 LOSSES = ("cross_entropy", "mse", "poisson")
 
@@ -39,15 +43,34 @@ def build_model(widths: list[int]) -> nn.Module:
     return layers[0] if len(layers) == 1 else nn.Sequential(*layers)
 
 
-def run_folder(requested: Path | None, name: str) -> Path:
-    if requested is None:
-        return next(folder for number in count(1) if not (folder := Path("runs") / f"{name}-{number}").exists())
-    if requested.exists() and (requested.is_file() or any(requested.iterdir())):
-        raise torchreg.InputError(f"{requested} already holds files. Choose another --out, or remove them.")
-    return requested
+def new_folder(name: str) -> Path:
+    """Made at once, so that runs that start together get one each."""
+    for number in count(1):
+        with suppress(FileExistsError):
+            (folder := Path("runs") / f"{name}-{number}").mkdir(parents=True)
+            break
+    return folder
+
+
+@contextmanager
+def run_folder(requested: Path | None, name: str) -> Iterator[Path]:
+    """A refused run takes its own logs away, so that the corrected command can use the same folder."""
+    folder = requested or new_folder(name)
+    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise torchreg.InputError(f"{folder} already holds files. Choose another --out, or remove them.")
+    try:
+        yield folder
+    except torchreg.TorchregError:
+        for log in folder.glob(f"events.out.tfevents.*.{os.getpid()}.*"):
+            log.unlink()
+        if requested is None:
+            folder.rmdir()
+        raise
 
 
 def train(config: Config, folder: Path) -> None:
+    if (config.fit.strength is None) == (config.fit.method == "fixed"):
+        raise torchreg.InputError('In [fit], strength and method = "fixed" go together. Set both, or neither.')
     features, target = read_table(config.data)
     y, classes, loss = encode(target, config.model.loss)
     x = torch.tensor(features.to_numpy(float))
@@ -56,12 +79,12 @@ def train(config: Config, folder: Path) -> None:
     if not 0 < tested < len(y) - 1:
         raise torchreg.InputError(f"test_share leaves {tested} of {len(y)} rows for testing, too few or too many.")
     test, training = torch.randperm(len(y)).split([tested, len(y) - tested])
-    mean, spread = x[training].mean(0), x[training].std(0)
-    scale = spread.where(spread > 0, 1)
+    seen = x[training]
+    mean, scale = seen.mean(0), seen.std(0).where((seen != seen[0]).any(0), 1)  # a constant's std is rounding error
     x = ((x - mean) / scale).float()
 
     outputs = len(classes) if len(classes) > 2 else 1
-    model = build_model([x.shape[1], *config.model.hidden, outputs]).to(config.fit.device)
+    model = build_model([x.shape[1], *config.model.hidden, outputs]).to(checked_device(config.fit.device))
     reg = torchreg.Regularized(model, loss, torchreg.L2(per=config.fit.per), config.fit.strength)
     with SummaryWriter(str(folder)) as writer:
         result = reg.fit((x[training], y[training]), method=config.fit.method, writer=writer)
@@ -84,8 +107,10 @@ def main(arguments: list[str] | None = None) -> None:
     given = parser.parse_args(arguments)
     overrides = {key: value for key in ("path", "target") if (value := getattr(given, key))}
     try:
-        train(read_config(given.config, overrides), run_folder(given.out, given.config.stem))
-    except torchreg.TorchregError as error:
+        config = read_config(given.config, overrides)
+        with run_folder(given.out, given.config.stem) as folder:
+            train(config, folder)
+    except (torchreg.TorchregError, OSError) as error:
         sys.exit(f"error: {error}")
 
 

@@ -42,8 +42,11 @@ def run(tmp_path, capsys, monkeypatch):
         ("".join(f"{place - 1 if place else ''},{','.join(row)}\n" for place, row in enumerate(ROWS)), ""),
         (CLEAN.replace(",", ";").replace(".", ","), 'decimal = ","'),
         ("Sales in May\n" + CLEAN, "skip_rows = 1"),
+        (CLEAN.replace("\n", ",\n").replace(",\n", "\n", 1), ""),
+        ("".join(f"{f'r{place},' if place else ''}{','.join(row)}\n" for place, row in enumerate(ROWS)), ""),
+        (CLEAN.replace("blue", "None"), 'categorical = ["colour"]'),
     ],
-    ids=["semicolons", "tabs", "spaces", "bom", "empty rows", "empty column", "row numbers", "commas", "title"],
+    ids=lambda value: repr(value[:30]),
 )
 def test_tables_as_people_save_them(run, text, settings):
     assert run(text, settings) == run(CLEAN)
@@ -63,12 +66,36 @@ def test_tables_as_people_save_them(run, text, settings):
         (CLEAN, 'seed = "one"', "must be of type int"),
         (CLEAN, "[modle]", "Did you mean 'model'"),
         ("", "", "Cannot read"),
+        (CLEAN.replace(".", ","), "", "more fields than its header"),
+        (CLEAN + "1,1,N/A,no\n", "", "'colour' holds 'N/A' in data row 61"),
+        (CLEAN + "NaN,1,red,no\n", "", "'size' .* data row 61"),
+        (CLEAN.upper(), "", "Did you mean 'SOLD'"),
+        (CLEAN, "[model]\nhidden = [0]", "whole numbers of 1 or more"),
+        (CLEAN, '[fit]\ndevice = "gpu"', "device 'gpu' cannot be used"),
+        (CLEAN, "[fit]\nstrength = 3", 'method = "fixed" go together'),
     ],
-    ids=["title", "commas", "stray text", "gap", "spelling", "one class", "column", "key", "type", "table", "empty"],
+    ids=lambda value: repr(value[-25:]),
 )
 def test_what_is_ambiguous_or_wrong_is_named(run, text, settings, message):
     with pytest.raises(SystemExit, match=message):
         run(text, settings)
+
+
+def test_text_columns_become_indicators(run):
+    run(CLEAN)
+    features, target = train.read_table(train.read_config(Path("job.toml"), {}).data)
+    assert list(features) == ["size", "weight", "colour_blue", "colour_red"]
+    expected = [[float(size), float(weight), hue == "blue", hue == "red"] for size, weight, hue, _ in ROWS[1:]]
+    assert features.to_numpy(float).tolist() == expected
+    assert list(target) == [row[3] for row in ROWS[1:]]
+
+
+def test_a_refused_run_leaves_its_folder_free(run):
+    with pytest.raises(SystemExit, match="only one class"):
+        run(CLEAN.replace("yes", "no"))
+    with pytest.raises(SystemExit, match="only one class"):
+        train.main(["job.toml", "--out", "mine"])
+    assert not [*Path("runs").iterdir(), *Path("mine").iterdir()]
 
 
 def test_runs_never_overwrite_each_other(run):

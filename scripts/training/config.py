@@ -29,6 +29,10 @@ class ModelConfig:
     loss: str = "cross_entropy"
     hidden: list[int] = field(default_factory=list)  # widths of tanh layers; none gives a linear model
 
+    def __post_init__(self) -> None:
+        if not all(type(width) is int and width > 0 for width in self.hidden):
+            raise InputError(f"hidden in [model] must list whole numbers of 1 or more, not {self.hidden}.")
+
 
 @dataclass(frozen=True)
 class FitConfig:
@@ -53,6 +57,8 @@ def read_config(path: Path, data_overrides: dict[str, str]) -> Config:
     kinds: dict[str, Any] = {section.name: section.type for section in fields(Config)}
     for name in tables.keys() - kinds.keys():
         raise InputError(f"Unknown table [{name}] in {path}. {suggestion(name, kinds)}")
+    for name in (name for name, table in tables.items() if not isinstance(table, dict)):
+        raise InputError(f"{name} in {path} must be a table. Write [{name}], with its keys on the lines below.")
     tables["data"] = tables.get("data", {}) | data_overrides
     return Config(**{name: _section(name, kind, tables.get(name, {})) for name, kind in kinds.items()})
 

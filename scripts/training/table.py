@@ -11,6 +11,7 @@ from torchreg.regularizers.patterns import suggestion
 from .config import DataConfig
 
 BUNDLED = ("breast_cancer", "diabetes", "digits", "iris", "wine")
+MISSING_LIKE = r"#?n/?a|<na>|-?nan|none|null"
 NUMBER_LIKE = r"[-+(\u2212$\u20ac\u00a3' ]*[\d.,][\d.,' \u00a0\u202f]*(?:[eE][-+]?\d+)?[-)%$\u20ac\u00a3 ]*"
 
 
@@ -33,7 +34,10 @@ def read_table(config: DataConfig) -> tuple[pd.DataFrame, pd.Series]:
     for name in table:
         if (missing := table[name].isna() | table[name].isin([np.inf, -np.inf])).any():
             row = missing.idxmax()
-            raise InputError(f"Column {name!r} has no finite value in data row {row + 1}. Fill it, or drop the row.")
+            raise InputError(
+                f"Column {name!r} has no finite value in data row {row + 1}. Fill it, remove the row, or list the "
+                "column under drop in [data]."
+            )
         if name in text:
             table[name] = table[name].astype(str).str.normalize("NFKC").str.strip()
             if name not in config.categorical:
@@ -54,11 +58,22 @@ def _read_csv(config: DataConfig) -> pd.DataFrame:
             encoding=config.encoding,
             skiprows=config.skip_rows,
             skipinitialspace=True,
+            keep_default_na=False,  # "None" and "NA" may be categories
+            na_values=[""],
         )
     except (OSError, ValueError, LookupError, csv.Error) as error:
         raise InputError(
             f"Cannot read {config.path}: {error}. In [data], check encoding, separator and skip_rows (for a title)."
         ) from error
+    if not table.index.equals(pd.RangeIndex(len(table))):  # pandas makes an index of a row's surplus first fields
+        if table.iloc[:, -table.index.nlevels :].isna().all(axis=None):  # each row ends in a separator
+            table = table.reset_index(allow_duplicates=True).iloc[:, : table.shape[1]].set_axis(table.columns, axis=1)
+        elif table.index.nlevels > 1 or not table.index.is_unique:  # else they are row names, as R writes them
+            raise InputError(
+                f"The rows of {config.path} have more fields than its header. Quote values that hold the separator, "
+                "or in [data] check separator and skip_rows (for a title)."
+            )
+        table = table.reset_index(drop=True)
     # Spreadsheets leave empty rows and columns, and pandas a nameless column of row numbers.
     table = table.dropna(how="all").rename(columns=str.strip)
     return table.loc[:, ~table.columns.str.fullmatch(r"Unnamed: \d+|")]
@@ -72,6 +87,12 @@ def _check_text(column: pd.Series, config: DataConfig) -> None:
         raise InputError(
             f"Column {column.name!r} looks numeric, but data row {row + 1} holds {column[row]!r}. Correct it, "
             "set decimal in [data], or list the column under categorical."
+        )
+    if (missing := column.str.fullmatch(MISSING_LIKE, case=False)).any():
+        row = missing.idxmax()
+        raise InputError(
+            f"Column {column.name!r} holds {column[row]!r} in data row {row + 1}. If the value is missing, fill it or "
+            "remove the row; if it is a category, list the column under categorical."
         )
     if column.nunique() > max(len(column) / 2, 10):
         raise InputError(f"Column {column.name!r} is text that differs in most rows. List it under drop in [data].")
