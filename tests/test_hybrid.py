@@ -204,6 +204,7 @@ def test_no_dense_matrix_at_100_000_parameters():
     [
         (BernoulliHybrid, Generative(), lambda x, y: (2 * x, y), "from 0 to 1"),
         (GaussianHybrid, Generative(), lambda x, y: (x * torch.arange(4), y), "Feature 0 is constant"),
+        (GaussianHybrid, Generative(), lambda x, y: (x[:, :1], y), "takes 4 features, not 1"),
         (BernoulliHybrid, Generative(), lambda x, y: (x, y + 1), "class indices"),
         (BernoulliHybrid, Generative(lambda *parts: own_log_prob(*parts).mean()), None, "one value per example"),
         (BernoulliHybrid, Generative(lambda _, x, y: x.sum(1)), None, "does not depend"),

@@ -64,6 +64,8 @@ class GaussianHybrid(ExponentialFamily):
     def centred(self, x: Tensor) -> Tensor:
         if x.is_sparse:
             raise InputError("GaussianHybrid needs dense features. Call to_dense(), or use BernoulliHybrid.")
+        if x.shape[-1] != self.in_features:  # one column would broadcast
+            raise InputError(f"GaussianHybrid takes {self.in_features} features, not {x.shape[-1]}.")
         return x - self.centre
 
     def initialise(self, x: Tensor, weights: Tensor | None) -> None:
