@@ -21,6 +21,7 @@ from torchreg.regularizers.patterns import suggestion
 from torchreg.wrapped.layout import checked_device
 
 LOSSES = ("cross_entropy", "mse", "poisson")
+FEWEST_ROWS_PER_CLASS = 4  # on average; with fewer, the target is a quantity
 
 
 def encode(target: pd.Series, loss: str) -> tuple[Tensor, list[str], nn.Module]:
@@ -32,7 +33,7 @@ def encode(target: pd.Series, loss: str) -> tuple[Tensor, list[str], nn.Module]:
             raise torchreg.InputError(f'The target is text, so it needs loss = "cross_entropy", not {loss!r}.')
         return torch.tensor(target.to_numpy(float)), [], nn.MSELoss() if loss == "mse" else nn.PoissonNLLLoss()
     codes, classes = pd.factorize(target, sort=True)
-    if len(classes) > max(len(target) / 2, 10):
+    if len(classes) > max(len(target) / FEWEST_ROWS_PER_CLASS, 10):
         raise torchreg.InputError(f'The target has {len(classes)} different values. For regression set loss = "mse".')
     module = nn.CrossEntropyLoss() if len(classes) > 2 else nn.BCEWithLogitsLoss()
     return torch.tensor(codes), list(map(str, classes)), module
@@ -90,7 +91,9 @@ def train(config: Config, folder: Path) -> None:
         result = reg.fit((x[training], y[training]), method=config.fit.method, writer=writer)
     with torch.no_grad():
         predicted = model.cpu()(x[test]).squeeze(1)
-    print(f"{result}\n\ntest loss  {loss(predicted, y[test] if outputs > 1 else y[test].float()):.6g} on {tested} rows")
+    test_loss = loss(predicted, y[test] if outputs > 1 else y[test].float())
+    task = f"{config.model.loss}, {len(classes)} classes" if classes else config.model.loss
+    print(f"{result}\n\ntest loss  {test_loss:.6g} on {tested} rows ({task})")
 
     checkpoint = {"state_dict": reg.cpu().state_dict(), "config": asdict(config), "classes": classes}
     checkpoint |= {"columns": list(map(str, features)), "mean": mean, "scale": scale}

@@ -5,6 +5,7 @@ import pytest
 import torch
 import train
 from torch import nn
+from training.config import DataConfig
 
 import torchreg
 
@@ -64,6 +65,8 @@ def test_tables_as_people_save_them(run, text, settings):
         (CLEAN, 'drop = ["color"]', "Did you mean 'colour'"),
         (CLEAN, "tset_share = 0.5", "Did you mean 'test_share'"),
         (CLEAN, 'seed = "one"', "must be of type int"),
+        (CLEAN, "drop = [1]", r"must be of type list\[str\]"),
+        (CLEAN, "skip_rows = true", "must be of type int"),
         (CLEAN, "[modle]", "Did you mean 'model'"),
         ("", "", "Cannot read"),
         (CLEAN.replace(".", ","), "", "more fields than its header"),
@@ -88,6 +91,16 @@ def test_text_columns_become_indicators(run):
     expected = [[float(size), float(weight), hue == "blue", hue == "red"] for size, weight, hue, _ in ROWS[1:]]
     assert features.to_numpy(float).tolist() == expected
     assert list(target) == [row[3] for row in ROWS[1:]]
+
+
+def test_a_bundled_set_obeys_target_and_drop():
+    features, target = train.read_table(DataConfig(name="diabetes", target="bmi", drop=["age", "target"]))
+    assert (target.name, list(features)[:2], features.shape) == ("bmi", ["sex", "bp"], (442, 8))
+
+
+def test_a_quantity_is_not_taken_for_classes():
+    with pytest.raises(torchreg.InputError, match='set loss = "mse"'):
+        train.encode(train.read_table(DataConfig(name="diabetes"))[1], "cross_entropy")
 
 
 def test_a_refused_run_leaves_its_folder_free(run):

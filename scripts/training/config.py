@@ -1,9 +1,10 @@
 """The TOML file of a training run."""
 
+import math
 import tomllib
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, get_origin
+from typing import Any, get_args, get_origin
 
 from torchreg import InputError
 from torchreg.regularizers.patterns import suggestion
@@ -30,7 +31,7 @@ class ModelConfig:
     hidden: list[int] = field(default_factory=list)  # widths of tanh layers; none gives a linear model
 
     def __post_init__(self) -> None:
-        if not all(type(width) is int and width > 0 for width in self.hidden):
+        if min(self.hidden, default=1) < 1:
             raise InputError(f"hidden in [model] must list whole numbers of 1 or more, not {self.hidden}.")
 
 
@@ -64,12 +65,19 @@ def read_config(path: Path, data_overrides: dict[str, str]) -> Config:
 
 
 def _section(name: str, kind: Any, table: dict[str, Any]) -> Any:
-    types = {entry.name: list if get_origin(entry.type) is list else entry.type for entry in fields(kind)}
+    types = {entry.name: entry.type for entry in fields(kind)}
     for key, value in table.items():
         if key not in types:
             raise InputError(f"Unknown key {key!r} in [{name}]. {suggestion(key, types)}")
-        if not isinstance(value, types[key]) and not (type(value) is int and isinstance(0.5, types[key])):
-            raise InputError(
-                f"{key} in [{name}] must be of type {getattr(types[key], '__name__', 'float')}, not {value!r}."
-            )
+        if not _is_a(value, types[key]):
+            wanted = types[key] if get_origin(types[key]) is list else getattr(types[key], "__name__", "float")
+            raise InputError(f"{key} in [{name}] must be of type {wanted}, not {value!r}.")
     return kind(**table)
+
+
+def _is_a(value: Any, kind: Any) -> bool:
+    if get_origin(kind) is list:
+        return isinstance(value, list) and all(_is_a(item, *get_args(kind)) for item in value)
+    if isinstance(0.5, kind):
+        return type(value) in (int, float) and math.isfinite(value)
+    return type(value) is kind

@@ -17,19 +17,16 @@ NUMBER_LIKE = r"[-+(\u2212$\u20ac\u00a3' ]*[\d.,][\d.,' \u00a0\u202f]*(?:[eE][-+
 
 def read_table(config: DataConfig) -> tuple[pd.DataFrame, pd.Series]:
     """Text columns become one indicator for each value."""
-    if not config.path:
-        if config.name not in BUNDLED:
-            raise InputError(f"[data] needs a path, or the name of a bundled set. {suggestion(config.name, BUNDLED)}")
-        from sklearn import datasets
-
-        return getattr(datasets, f"load_{config.name}")(return_X_y=True, as_frame=True)
-    table = _read_csv(config)
-    for name in {config.target, *config.drop, *config.categorical} - set(table):
+    if config.path and not config.target:
+        raise InputError("Name the column to predict, with --target or as target in [data].")
+    table, source = _read_csv(config) if config.path else _bundled(config.name), config.path or config.name
+    predicted = config.target or "target"
+    for name in {predicted, *config.drop, *config.categorical} - set(table):
         raise InputError(
-            f"{config.path} has no column {name!r}. {suggestion(name, table.columns)} If the header is not the "
+            f"{source} has no column {name!r}. {suggestion(name, table.columns)} If the header is not the "
             "first line, set skip_rows in [data]; if the columns were split wrongly, set separator."
         )
-    table = table.drop(columns=config.drop)
+    table = table.drop(columns=list({*config.drop} - {predicted}))
     text = [name for name in table if not pd.api.types.is_numeric_dtype(table[name])]
     for name in table:
         if (missing := table[name].isna() | table[name].isin([np.inf, -np.inf])).any():
@@ -42,10 +39,18 @@ def read_table(config: DataConfig) -> tuple[pd.DataFrame, pd.Series]:
             table[name] = table[name].astype(str).str.normalize("NFKC").str.strip()
             if name not in config.categorical:
                 _check_text(table[name], config)
-    target = table.pop(config.target)
+    target = table.pop(predicted)
     if table.empty:
-        raise InputError(f"{config.path} has no rows, or no columns besides the target.")
+        raise InputError(f"{source} has no rows, or no columns besides the target.")
     return pd.get_dummies(table, columns=[name for name in table if name in (*text, *config.categorical)]), target
+
+
+def _bundled(name: str) -> pd.DataFrame:
+    if name not in BUNDLED:
+        raise InputError(f"[data] needs a path, or the name of a bundled set. {suggestion(name, BUNDLED)}")
+    from sklearn import datasets
+
+    return getattr(datasets, f"load_{name}")(as_frame=True).frame
 
 
 def _read_csv(config: DataConfig) -> pd.DataFrame:
