@@ -224,3 +224,12 @@ def test_a_failed_fit_leaves_the_expansion_as_it_was():
 def test_bad_input_is_refused(options, message):
     with pytest.raises(torchreg.InputError, match=message):
         machine(**options).fit(wavy(30))
+
+
+@pytest.mark.parametrize("value", [0.0, 0.1, 3.0])
+def test_a_constant_target_converges_to_that_constant(value):
+    x, _ = make("ridge")
+    reg = torchreg.Regularized(KernelMachine(dtype=torch.float64), nn.MSELoss())
+    y = torch.full((80,), value, dtype=torch.float64)
+    assert reg.fit((x, y)).status is not torchreg.Status.NOT_CONVERGED
+    torch.testing.assert_close(reg(x + 1)[:, 0], y)
