@@ -11,37 +11,46 @@ from torchreg.regularizers.patterns import suggestion
 from .config import DataConfig
 
 BUNDLED = ("breast_cancer", "diabetes", "digits", "iris", "wine")
+MISSING_LIKE = r"#?n/?a|<na>|-?nan|none|null"
 NUMBER_LIKE = r"[-+(\u2212$\u20ac\u00a3' ]*[\d.,][\d.,' \u00a0\u202f]*(?:[eE][-+]?\d+)?[-)%$\u20ac\u00a3 ]*"
 
 
 def read_table(config: DataConfig) -> tuple[pd.DataFrame, pd.Series]:
     """Text columns become one indicator for each value."""
-    if not config.path:
-        if config.name not in BUNDLED:
-            raise InputError(f"[data] needs a path, or the name of a bundled set. {suggestion(config.name, BUNDLED)}")
-        from sklearn import datasets
-
-        return getattr(datasets, f"load_{config.name}")(return_X_y=True, as_frame=True)
-    table = _read_csv(config)
-    for name in {config.target, *config.drop, *config.categorical} - set(table):
+    if config.path and not config.target:
+        raise InputError("Name the column to predict, with --target or as target in [data].")
+    table, source = _read_csv(config) if config.path else _bundled(config.name), config.path or config.name
+    predicted = config.target or "target"
+    for name in {predicted, *config.drop, *config.categorical} - set(table):
         raise InputError(
-            f"{config.path} has no column {name!r}. {suggestion(name, table.columns)} If the header is not the "
+            f"{source} has no column {name!r}. {suggestion(name, table.columns)} If the header is not the "
             "first line, set skip_rows in [data]; if the columns were split wrongly, set separator."
         )
-    table = table.drop(columns=config.drop)
+    table = table.drop(columns=list({*config.drop} - {predicted}))
     text = [name for name in table if not pd.api.types.is_numeric_dtype(table[name])]
     for name in table:
         if (missing := table[name].isna() | table[name].isin([np.inf, -np.inf])).any():
             row = missing.idxmax()
-            raise InputError(f"Column {name!r} has no finite value in data row {row + 1}. Fill it, or drop the row.")
+            raise InputError(
+                f"Column {name!r} has no finite value in data row {row + 1}. Fill it, remove the row, or list the "
+                "column under drop in [data]."
+            )
         if name in text:
             table[name] = table[name].astype(str).str.normalize("NFKC").str.strip()
             if name not in config.categorical:
                 _check_text(table[name], config)
-    target = table.pop(config.target)
+    target = table.pop(predicted)
     if table.empty:
-        raise InputError(f"{config.path} has no rows, or no columns besides the target.")
+        raise InputError(f"{source} has no rows, or no columns besides the target.")
     return pd.get_dummies(table, columns=[name for name in table if name in (*text, *config.categorical)]), target
+
+
+def _bundled(name: str) -> pd.DataFrame:
+    if name not in BUNDLED:
+        raise InputError(f"[data] needs a path, or the name of a bundled set. {suggestion(name, BUNDLED)}")
+    from sklearn import datasets
+
+    return getattr(datasets, f"load_{name}")(as_frame=True).frame
 
 
 def _read_csv(config: DataConfig) -> pd.DataFrame:
@@ -54,11 +63,22 @@ def _read_csv(config: DataConfig) -> pd.DataFrame:
             encoding=config.encoding,
             skiprows=config.skip_rows,
             skipinitialspace=True,
+            keep_default_na=False,  # "None" and "NA" may be categories
+            na_values=[""],
         )
     except (OSError, ValueError, LookupError, csv.Error) as error:
         raise InputError(
             f"Cannot read {config.path}: {error}. In [data], check encoding, separator and skip_rows (for a title)."
         ) from error
+    if not table.index.equals(pd.RangeIndex(len(table))):  # pandas makes an index of a row's surplus first fields
+        if table.iloc[:, -table.index.nlevels :].isna().all(axis=None):  # each row ends in a separator
+            table = table.reset_index(allow_duplicates=True).iloc[:, : table.shape[1]].set_axis(table.columns, axis=1)
+        elif table.index.nlevels > 1 or not table.index.is_unique:  # else they are row names, as R writes them
+            raise InputError(
+                f"The rows of {config.path} have more fields than its header. Quote values that hold the separator, "
+                "or in [data] check separator and skip_rows (for a title)."
+            )
+        table = table.reset_index(drop=True)
     # Spreadsheets leave empty rows and columns, and pandas a nameless column of row numbers.
     table = table.dropna(how="all").rename(columns=str.strip)
     return table.loc[:, ~table.columns.str.fullmatch(r"Unnamed: \d+|")]
@@ -72,6 +92,12 @@ def _check_text(column: pd.Series, config: DataConfig) -> None:
         raise InputError(
             f"Column {column.name!r} looks numeric, but data row {row + 1} holds {column[row]!r}. Correct it, "
             "set decimal in [data], or list the column under categorical."
+        )
+    if (missing := column.str.fullmatch(MISSING_LIKE, case=False)).any():
+        row = missing.idxmax()
+        raise InputError(
+            f"Column {column.name!r} holds {column[row]!r} in data row {row + 1}. If the value is missing, fill it or "
+            "remove the row; if it is a category, list the column under categorical."
         )
     if column.nunique() > max(len(column) / 2, 10):
         raise InputError(f"Column {column.name!r} is text that differs in most rows. List it under drop in [data].")
