@@ -6,7 +6,7 @@ import pytest
 import scipy.sparse
 import torch
 import torch.nn.functional as F
-from helpers import brute_force_risk, flat, make, objective_gradient, wrap
+from helpers import LOSSES, brute_force_risk, flat, make, objective_gradient, wrap
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, Subset, SubsetRandomSampler, TensorDataset
 
@@ -275,10 +275,28 @@ def test_repeated_columns_halve_the_penalty():
     assert float(twice.strength) == pytest.approx(2 * float(once.strength), rel=0.01)
 
 
-def test_unscaled_features_find_the_dip_of_the_useful_ones():
-    x, y = make("softmax", 200, signal=3)
-    noisy = torch.cat([x, 1e6 * torch.randn(200, 1)], 1)
-    assert wrap("softmax", 6).fit((noisy, y)).risk < 1.05 * wrap("softmax").fit((x, y)).risk
+@pytest.mark.parametrize("kind", LOSSES)
+@pytest.mark.parametrize("unit", [1e3, 1e6, 1e9])
+@pytest.mark.parametrize("shape", [(200, 5), (2500, 50), (60, 70)], ids=["small", "tall", "wide"])
+def test_a_column_in_large_units_does_not_hide_the_others(kind, unit, shape):
+    (n, d), (x, y) = shape, make(kind, *shape, signal=4)
+    clean = wrap(kind, d).fit((x, y))
+    noisy = torch.cat([x, unit * torch.randn(n, 1)], 1), y
+    there = wrap(kind, d + 1, strength=clean.strength).fit(noisy, method="fixed")
+    assert wrap(kind, d + 1).fit(noisy).risk < there.risk + there.risk_error / 2
+
+
+@pytest.mark.parametrize("kind", ["ridge", "logistic"])
+def test_constant_features_add_nothing(kind):
+    x, y = make(kind)
+    assert wrap(kind).fit((0 * x + 2, y)).status is Status.AT_INFINITY
+
+
+def test_an_offset_changes_no_task():
+    (x, y), task = make("ridge"), torch.arange(80) % 4
+    plain, shifted = (torchreg.Regularized(MultiTaskLinear(5, 4).double(), nn.MSELoss()) for _ in range(2))
+    assert shifted.fit((x + 1e7, task, y)).risk == pytest.approx(plain.fit((x, task, y)).risk, rel=1e-6)
+    torch.testing.assert_close(shifted(x + 1e7, task), plain(x, task), atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("examples", [0, 1])

@@ -11,7 +11,6 @@ from .base import Curvature, Form, Purpose
 from .factor import Factor
 from .primal import diagonalize
 
-
 RELIEF_FLOOR = 1e-6  # of a low-rank part's diagonal that stays in the diagonal, or Woodbury's two terms would cancel
 
 
@@ -20,7 +19,7 @@ class DiagonalForm(Form):
 
     def __call__(self, point: Point, term: Term, purpose: Purpose) -> Curvature:
         design, stiff = point.design, term.stiff_directions(point.theta)
-        diagonal = design.diagonal(point.curvature) + term.diagonal(point.theta) + RELIEF_FLOOR * stiff.square().sum(1)
+        diagonal = point.diagonal + term.diagonal(point.theta) + RELIEF_FLOOR * stiff.square().sum(1)
         is_head = isinstance(design, HeadDesign) and design.index.numel() == design.size
         base = Centred(diagonal, point) if is_head else Diagonal(diagonal)
         return Stiffened(base, stiff) if stiff.numel() else base

@@ -1,5 +1,7 @@
 """Pick the cheapest form that can score a problem within the memory limit, before anything is allocated."""
 
+from torch import Tensor
+
 from ..problem.designs import HeadDesign, SharedDesign
 from ..problem.problem import Point
 from ..problem.products import float32_is_full
@@ -20,6 +22,7 @@ MOST_BLOCKS = 1e10  # for several wide blocks; past it, a few well-preconditione
 LARGEST_SIDE, LARGEST_SPARSE_SIDE, NARROW_SIDE = 5000, 500, 200
 FAST_FROM, FAST_QUADRATIC_FROM = 5e6, 1e8  # multiplications in a Gram matrix
 THINNED_FROM = 800  # rows, in the dual
+MOST_LOAD = 1e8  # of one column, over that of all the others
 MOST_FREE_COLUMNS = 0.1  # of the rows, in the dual
 
 
@@ -67,6 +70,7 @@ def _blocks(design: SharedDesign, point: Point, term: Term, limit: int) -> Outpu
     rows = penalty.base[design.index]
     wide = columns > (n if n < 500 else 0.75 * n)
     dual = wide and not penalty.couplings and (rows <= 0).sum(1).max() <= max(1, MOST_FREE_COLUMNS * n)
+    dual = dual and _evenly_scaled((point.diagonal[design.index] / rows)[rows > 0])
     side = n if dual else columns
     # Outputs share one block if their curvature does not depend on the fit, and their penalties agree.
     moved = point.problem.losses.curvature(point.outputs + 1 + point.outputs.new_ones(count).cumsum(0))
@@ -99,6 +103,12 @@ def _blocks(design: SharedDesign, point: Point, term: Term, limit: int) -> Outpu
     return OutputsForm(
         makers, cost, patience if separable else max(patience, 15), drifts=fast and not dual, rough=not separable
     )
+
+
+def _evenly_scaled(loads: Tensor) -> bool:
+    """The dual adds up the columns, so one in far larger units would drown the others in its rounding error."""
+    loads = loads[loads > 0]
+    return not len(loads) or bool(loads.max() < MOST_LOAD * len(loads) * loads.median())
 
 
 def _tasks(design: HeadDesign, point: Point, term: Term, limit: int) -> TasksForm | None:

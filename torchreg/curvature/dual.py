@@ -79,13 +79,9 @@ class Dual:
 
     def _eigenbasis(self, scale: Tensor) -> tuple[Tensor, Tensor]:
         matrix = (scale * self.gram.matrix).mul_(scale.T)
-        # The smallest eigenvalue is lost in float32 rounding if the largest is far above it.
-        if self.gram.fast and (size := matrix.norm()) > 0:
-            values, vectors = torch.linalg.eigh((matrix / size).float())
-            if values[min(1, len(values) - 1)] > FAST_PIVOT * values[-1] / 10:
-                return values.clamp(min=0).double() * size, vectors.double()
-        values, vectors = torch.linalg.eigh(matrix)
-        return values.clamp(min=0), vectors
+        size = matrix.trace().clamp(min=1e-300)  # keeps float32 in range
+        values, vectors = torch.linalg.eigh(matrix.div_(size).float() if self.gram.fast else matrix.div_(size))
+        return values.clamp(min=0).double() * size, vectors.double()
 
 
 def _factor_of(gram: Tensor, scale: Tensor, factor: float) -> Factor:
@@ -130,7 +126,9 @@ class Eigen:
 
     @property
     def smallest_pivot(self) -> float:
-        return float((1 + self.values[0]) / (1 + self.values.mean()))
+        """Also low if rounding would blur the small eigenvalues. Centred features make the first one zero."""
+        spread = self.values[:2].max() / self.values[-1].clamp(min=1e-300)
+        return float(torch.minimum((1 + self.values[0]) / (1 + self.values.mean()), 10 * spread))
 
     @property
     def root(self) -> Tensor:
@@ -174,7 +172,7 @@ class DualBlock(Block):
     def span(self) -> tuple[float, float] | None:
         if not isinstance(self.inner, Eigen):
             return None
-        return span_of(self.inner.values, self.inner.values > 1e-9 * self.inner.values[-1])
+        return span_of(self.inner.values, self.inner.values > 1e-12 * self.inner.values[-1])
 
     def path(self, force: Tensor, factors: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
         assert isinstance(self.inner, Eigen)

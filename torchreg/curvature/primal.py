@@ -14,6 +14,7 @@ from .factor import FAST_PIVOT, Factor
 
 FAST_LEVERAGE = 0.99  # nearer to 1, the difference from 1 needs float64
 DRIFT_LEVERAGE = 0.5  # a row with more turns the eigenvectors by itself
+FAST_REACH, REACH = 1e3, 1e9
 STEP_DRIFT, SCORE_DRIFT = 0.5, 0.15
 
 
@@ -49,7 +50,7 @@ class Primal:
         if purpose is not Purpose.STEP and (self.fast or self._may_drift):
             highest = float((block.leverage() * weights).max())
             self._may_drift &= highest < DRIFT_LEVERAGE
-            if self.fast and highest > FAST_LEVERAGE:
+            if self.fast and (highest > FAST_LEVERAGE or (isinstance(block, Spectral) and block.basis.is_blurred)):
                 self._use_float64()
                 return self(weights, penalty, purpose)
         return block
@@ -113,7 +114,7 @@ class Basis:
         self, features: Features, factor: Factor, weights: Tensor, penalty: Tensor, fast: bool, budget: float
     ) -> None:
         self.features, self.weights, self.penalty = features, weights, penalty
-        self.reach = 1e3 if fast else 1e9  # a smaller multiple of the penalty is lost in H's rounding
+        self.reach = FAST_REACH if fast else REACH  # a smaller multiple of the penalty is lost in H's rounding
         self.penalty_curvature, self.vectors = diagonalize(factor, penalty)
         self.turned = RowStore(budget)
         for _, chunk in features.rotated(self.vectors, fast):
@@ -123,6 +124,16 @@ class Basis:
     def factor(self, penalty: Tensor) -> float | None:
         factor = multiple_of(penalty, self.penalty)
         return factor if factor is not None and 1 / self.reach <= factor <= 1e12 else None
+
+    @cached_property
+    def is_blurred(self) -> bool:
+        """Whether the features vary, in a direction that float32 cannot tell from flat, enough for float64 to see."""
+        faint = self.vectors[:, self.data_curvature < 1 / self.reach]
+        chunks = self.features.rotated(faint) if faint.numel() else ()
+        return any(
+            (self.weights[rows] @ chunk.square() > 1 / REACH * len(chunk) / len(self.weights)).any()
+            for rows, chunk in chunks
+        )
 
     def diagonal(self, weights: Tensor) -> Tensor:
         weights = weights.to(self.turned.first.dtype)

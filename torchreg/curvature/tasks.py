@@ -7,12 +7,14 @@ A task matrix is a multiple of Id minus a low-rank part. So A = blockdiag(C_k^-1
 Column (r, j) of U holds `loadings[k, j, r]` at feature j of each task k. Nothing of size (K D)^2 is formed.
 """
 
+import copy
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from ..problem.designs import HeadDesign
+from ..problem.features import chunk_rows
 from ..problem.problem import Point
 from ..regularizers.hessian import PenaltyHessian
 from ..regularizers.terms import Term
@@ -22,7 +24,6 @@ from .factor import Factor
 from .leave_out import scalar_shifts
 
 LEAST_LOADING = 1e-6  # of the largest eigenvalue; a smaller gap is the rounding of a stored strength
-CHUNK_ENTRIES = 2**22
 
 
 def couples_only_tasks(penalty: PenaltyHessian, index: Tensor) -> bool:
@@ -48,13 +49,18 @@ class TasksForm(Form):
     def __init__(self, cost: float, patience: int) -> None:
         self.cost, self.patience = cost, patience
         self._grams: tuple[Tensor, Tensor] | None = None
+        self._latest: tuple[Term, Tasks] | None = None
         self._splits: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
 
     def __call__(self, point: Point, term: Term, purpose: Purpose) -> Curvature:
         design, penalty = point.design, term.hessian(point.theta)
         assert isinstance(design, HeadDesign)
         if self._grams is None or not self._grams[0].equal(point.curvature):
-            self._grams = point.curvature, design.row_grams(point.curvature)
+            self._grams, self._latest = (point.curvature, design.row_grams(point.curvature)), None
+        if self._latest is not None and self._latest[0] is term and term.quadratic:
+            same = copy.copy(self._latest[1])  # least squares has one matrix for the fit and its score
+            same.point = point
+            return same
         diagonal, columns = penalty.base[design.index], _columns(design.index)
         loadings = diagonal.new_zeros(*diagonal.shape, 1)
         used = torch.zeros_like(design.index[0])  # directions that each column has taken
@@ -67,7 +73,8 @@ class TasksForm(Form):
             loadings[:, where, start:stop] = directions[:, None]
             diagonal[:, where] += level
             used[where] = stop
-        return Tasks(point, design, self._grams[1], diagonal, loadings)
+        self._latest = term, Tasks(point, design, self._grams[1], diagonal, loadings)
+        return self._latest[1]
 
     def _split(self, position: int, matrix: Tensor) -> tuple[Tensor, Tensor]:
         factor = multiple_of(matrix, self._splits[position][0]) if position in self._splits else None
@@ -82,17 +89,23 @@ class Tasks(Curvature):
 
     def __init__(self, point: Point, design: HeadDesign, grams: Tensor, diagonal: Tensor, loadings: Tensor) -> None:
         self.point, self.design, self.loadings = point, design, loadings
-        blocks = grams.clone()
-        entries = blocks.diagonal(dim1=1, dim2=2)
+        tasks, width, rank = loadings.shape
+        step = chunk_rows(4 * width**2 * rank, grams.device, least=1)
+        self.parts = [slice(start, start + step) for start in range(0, tasks, step)]
+        entries = grams.diagonal(dim1=1, dim2=2)
         # A task without examples, or with collinear ones, is flat where it has no penalty.
-        entries += diagonal.where(diagonal > 0, (1e-11 * entries).where(entries > 0, 1))
-        self.blocks = torch.cholesky_inverse(torch.linalg.cholesky_ex(blocks).L)
-        rank, width = loadings.shape[2], loadings.shape[1]
-        shared = torch.stack(
-            [torch.einsum("kij,kjs->isj", loadings[:, :, r, None] * self.blocks, loadings) for r in range(rank)]
-        )
-        identity = torch.eye(rank * width, dtype=blocks.dtype, device=blocks.device)
-        self.shared = Factor(identity - shared.reshape(rank * width, -1))
+        diagonal = diagonal.where(diagonal > 0, (1e-11 * entries).where(entries > 0, 1))
+        self.blocks = torch.empty_like(grams)
+        shared = torch.eye(rank * width, dtype=grams.dtype, device=grams.device)
+        for part in self.parts:
+            lower = torch.linalg.cholesky_ex(grams[part] + diagonal[part].diag_embed()).L
+            self.blocks[part] = torch.cholesky_inverse(lower)
+            shared.view(rank, width, -1).sub_(torch.einsum("kir,kim->rim", loadings[part], self._reach(part)))
+        self.shared = Factor(shared)
+
+    def _reach(self, part: slice, columns: slice | Tensor = slice(None)) -> Tensor:
+        """Rows of C U, as (tasks, columns, rank * features)."""
+        return (self.blocks[part, columns, None] * self.loadings[part].mT[:, None]).flatten(2)
 
     def solve(self, vector: Tensor) -> Tensor:
         own = self.blocks @ vector[self.design.index][:, :, None]
@@ -105,10 +118,14 @@ class Tasks(Curvature):
         """The diagonal blocks of A^-1."""
         _, width, rank = self.loadings.shape
         inverse = (self.shared.root @ self.shared.root.T).view(rank, width, rank, width)
-        middle = torch.zeros_like(self.blocks)
-        for r in range(rank):
-            middle += self.loadings[:, :, r, None] * torch.einsum("isj,kjs->kij", inverse[r], self.loadings)
-        return self.blocks + self.blocks @ middle @ self.blocks
+        covariances = torch.empty_like(self.blocks)
+        for part in self.parts:
+            blocks, loadings = self.blocks[part], self.loadings[part]
+            middle = torch.zeros_like(blocks)
+            for r in range(rank):
+                middle.addcmul_(loadings[:, :, r, None], (inverse[r] * loadings.mT[:, None]).sum(2))
+            covariances[part] = blocks.baddbmm(blocks @ middle, blocks)
+        return covariances
 
     def shifts(self) -> Tensor:
         return scalar_shifts(self.design.row_leverage(self.covariances), self.point.gradient, self.point.curvature)
@@ -120,8 +137,7 @@ class Tasks(Curvature):
         columns = _columns(self.design.index)[index[:, 0]]
         tasks, width, rank = self.loadings.shape
         total = self.blocks[:, columns, columns].sum(1).diag()
-        for part in columns.split(max(1, CHUNK_ENTRIES // (tasks * width * rank))):
-            reach = (self.blocks[:, part, None] * self.loadings.mT[:, None]).flatten(2)  # rows of C U
-            whitened = (reach @ self.shared.root).flatten(1)
+        for part in columns.split(chunk_rows(tasks * width * rank, columns.device, least=1)):
+            whitened = (self._reach(slice(None), part) @ self.shared.root).flatten(1)
             total += whitened @ whitened.T
         return total

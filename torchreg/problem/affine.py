@@ -80,6 +80,8 @@ def read_head(head: Head, batches: Batches, penalised: Tensor, limit: int) -> tu
     design: Design
     if tasks is not None:
         matrix = torch.cat(whole).to_dense().double()
+        centre = _centre(matrix) if free_bias else None
+        matrix = matrix if centre is None else matrix - centre
         matrix = _with_ones(matrix) if head.bias else matrix
         design = TaskDesign(matrix, tasks.long(), index, size)
     else:

@@ -9,7 +9,7 @@ from itertools import combinations_with_replacement
 import torch
 from torch import Tensor
 
-from .features import Features
+from .features import Features, chunk_rows
 
 
 class Design:
@@ -185,7 +185,9 @@ class TaskDesign(HeadDesign):
         return self._by_task((self.pages * self._paged(curvature)).mT @ self.pages)
 
     def row_leverage(self, covariances: Tensor) -> Tensor:
-        return self._unpaged((self.pages @ covariances[self.owner]).mul_(self.pages).sum(2, keepdim=True))
+        step = chunk_rows(4 * covariances[0].numel(), covariances.device, least=1)
+        parts = zip(self.pages.split(step), self.owner.split(step), strict=True)
+        return self._unpaged(torch.cat([(x @ covariances[owner]).mul_(x).sum(2, keepdim=True) for x, owner in parts]))
 
     def diagonal(self, curvature: Tensor) -> Tensor:
         return self.scatter(self._by_task(self._paged(curvature).mT @ self.pages.square())[:, 0])

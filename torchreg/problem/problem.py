@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..wrapped.layout import Layout
 from .designs import Design
-from .families import Autodiff
+from .families import Autodiff, Square
 from .losses import Losses
 
 
@@ -43,6 +43,10 @@ class Problem:
     n: int
     start: Tensor
     groups: Tensor | None = None  # ids from 0 up
+
+    @property
+    def is_least_squares(self) -> bool:
+        return self.map.affine and isinstance(self.losses.family, Square)
 
     def at(self, theta: Tensor) -> "Point":
         return Point(self, theta, self.map.outputs(theta))
@@ -103,6 +107,11 @@ class Point:
     @cached_property
     def design(self) -> Design:
         return self.problem.map.design(self.theta)
+
+    @cached_property
+    def diagonal(self) -> Tensor:
+        """Of J^T W J."""
+        return self.design.diagonal(self.curvature)
 
     def shifted(self, shifts: Tensor) -> "Point":
         """Other outputs for the same parameters. If they leave the loss's domain, as a probability can, they are

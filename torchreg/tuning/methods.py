@@ -54,7 +54,10 @@ def auto(problem: Problem, penalties: Penalties, reporter: Reporter, limit: int,
         trial, status = _tune(search, strengths, spread)
         if not isinstance(scorer, OneStep) or one_step_holds(trial, scorer):
             break
-    return conclude(search, trial, status, "auto")
+    # With constant features, say, every strength gives the same fit.
+    risks = [point.risk for point in search.curve]
+    is_idle = len(risks) > 1 and max(risks) - min(risks) <= 1e-12 * abs(trial.risk) and problem.map.affine
+    return conclude(search, trial, Status.AT_INFINITY if is_idle else status, "auto")
 
 
 def _scorers(start: Point, penalties: Penalties, strengths: Strengths, limit: int) -> Iterator[Scorer]:

@@ -94,7 +94,10 @@ class OneStep(Scorer):
 
     def __call__(self, strengths: Strengths, near: Trial | None, scan: bool = False) -> Trial:
         term = self.penalties.term(strengths)
-        point, converged = refit(near.point if near else self.start, term, self.form)
+        point = near.point if near else self.start
+        if scan and point.problem.is_least_squares:  # the scan's eigenbasis then serves the fit too
+            self.form(point, term, Purpose.SCAN)
+        point, converged = refit(point, term, self.form)
         curvature = self.form(point, term, Purpose.SCAN if scan else Purpose.SCORE)
         left_out = point.shifted(curvature.shifts())
         risk, error, training_loss = summarise(left_out.values, point.values.mean(), point.problem.groups)

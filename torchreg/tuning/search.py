@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..problem.designs import HeadDesign
-from ..problem.families import Logistic, Softmax, Square
+from ..problem.families import Logistic, Softmax
 from ..problem.problem import Point
 from ..regularizers.base import Posterior
 from ..regularizers.penalties import Penalties, Strengths
@@ -16,6 +16,7 @@ from ..report import Reporter
 from ..result import CurvePoint, Status, Step
 from .descent import descend
 from .line import LONGEST_STEP, Precision, minimise
+from .ray import Ray
 from .scan import WIDEST, scan
 from .scorers import Scorer, Trial
 
@@ -23,7 +24,7 @@ MOST_RESHAPES, RESHAPED = 15, 0.03  # steps, and the change in the fit (in stand
 DAMPING = 0.7  # all groups move at once, and correlated ones would overshoot
 POOLED_ROWS = 5  # each output's own noise level starts from so many rows of the common one
 BALANCED = 0.05  # nats
-NEAR_STEP = 0.7  # in log strength
+NEAR_STEP, SCANNED_STEP = 0.7, 0.3  # in log strength
 BALANCE_WIDTH = 3.0  # of the Gaussian pull between the log strengths of a dict's regularizers
 
 
@@ -46,53 +47,31 @@ class Search:
     def scale(
         self, strengths: Strengths, near: Trial | None = None, spread: Sequence[float] | None = ()
     ) -> tuple[Trial, Status]:
-        """The best common multiple of `strengths`. Without a scan, the log factors `spread` are tried too.
+        """The best common multiple of `strengths`. `spread` are the log factors at which other dips may lie.
 
         A `spread` of None says that the best is near, so that only an exact scan is worth its cost.
         """
-        scans = spread is not None or isinstance(self.start.problem.losses.family, Square)
-        best = latest = first = self.evaluate(strengths, near, scan=scans)
-        positions = {"best": 0.0, "latest": 0.0}
-        points = [(0.0, first.risk, first.risk_error)]
-
-        def evaluate(position: float) -> float:
-            nonlocal best, latest
-            closer = abs(position - positions["latest"]) < abs(position - positions["best"])
-            latest = self.evaluate(self.penalties.scaled(strengths, math.exp(position)), latest if closer else best)
-            positions["latest"] = position
-            points.append((position, latest.risk, latest.risk_error))
-            if latest.risk < best.risk:
-                best, positions["best"] = latest, position
-            return latest.risk
-
+        scans = spread is not None or self.start.problem.is_least_squares
+        first, costly = self.evaluate(strengths, near, scan=scans), self.scorer.costly
         exact = first.point.curvature.equal(self.start.curvature)
-        precision = self._precision(first, exact)
-        seen, status = {0.0: first.risk}, None
-        bounds = (min(spread or [0]) - WIDEST, max(spread or [0]) + math.log(first.point.problem.n) + WIDEST)
-        zooms = exact * (1 if self.scorer.costly else 2)
-        found = scan(first.curvature, self.start.theta.device, exact, zooms) if scans else None
+
+        def fit(factor: float, near: Trial) -> Trial:
+            return self.evaluate(self.penalties.scaled(strengths, factor), near)
+
+        ray, status = Ray(first, fit, self._precision(first, exact)), None
+        found = scan(first.curvature, self.start.theta.device, exact, exact * (1 if costly else 2)) if scans else None
         if found is None:
-            for position in [NEAR_STEP] if spread is None else dict.fromkeys([self._evidence_step(first), *spread]):
-                seen[position] = evaluate(position)
-                if position < positions["best"] and latest.risk > best.risk + 2 * best.risk_error:
-                    break  # it overfits already, and a weaker penalty only frees more
-            step = NEAR_STEP
+            ray.evaluate(NEAR_STEP if spread is None else self._evidence_step(first))
+            ray.probe(spread or ())
         else:
-            if abs(found.best) > 1e-6:
-                seen[found.best] = evaluate(found.best)
-            step = 0.3
-            miss = abs(latest.risk - found.predicted)
-            falling = exact and found.best == found.bounds[0] and found.points[0][1] < 0.999 * found.points[1][1]
-            if exact and not falling and miss <= max(precision.gain, 1e-6 * abs(latest.risk)):
-                ends = dict(zip(found.bounds, (Status.AT_ZERO, Status.AT_INFINITY), strict=True))
-                best, status, points = latest, ends.get(found.best, Status.CONVERGED), points + found.points
-            elif self.scorer.costly and miss <= precision.gain and found.best not in found.bounds:
-                status, points = Status.CONVERGED, points + [p for p in found.points if abs(p[0] - found.best) < 3]
-        status = status or minimise(evaluate, seen, step, bounds, precision)
+            status = ray.follow(found, exact, costly, spread or ())
+        if status is None:
+            bounds = (min(spread or [0]) - WIDEST, math.log(first.point.problem.n) + WIDEST)
+            status = minimise(ray.evaluate, ray.seen, SCANNED_STEP if found else NEAR_STEP, bounds, ray.precision)
         size = float(self.penalties.items[0].summary(strengths[0]))
-        curve = {position: CurvePoint(size * math.exp(position), *rest) for position, *rest in reversed(points)}
+        curve = {at: CurvePoint(size * math.exp(at), *rest) for at, *rest in reversed(ray.points)}
         self.curve = sorted(point for point in curve.values() if math.isfinite(point.risk))
-        return best, status
+        return ray.best, status
 
     def reshape(self, trial: Trial) -> tuple[Strengths, Trial]:
         """Let each penalty set the relative sizes of its strengths, refitting in between. Gives the last fit too."""

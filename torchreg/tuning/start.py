@@ -19,8 +19,7 @@ def starting_strengths(start: Point, penalties: Penalties) -> tuple[list[Tensor]
     for ridge regression when signal and noise are equal.
     """
     problem = start.problem
-    curvature = start.curvature_unit.expand_as(start.curvature) if start.is_flat else start.curvature
-    data = start.design.diagonal(curvature)
+    data = start.design.diagonal(start.curvature_unit.expand_as(start.curvature)) if start.is_flat else start.diagonal
     outputs = len(start.design.index) if isinstance(start.design, HeadDesign) else 1
     sharing = problem.n if isinstance(start.design, SharedDesign) else problem.n / outputs
     strengths, ratios = [], []
@@ -39,4 +38,5 @@ def starting_strengths(start: Point, penalties: Penalties) -> tuple[list[Tensor]
         ratios.append(ratio / ratio.mean())
     # Features of very different scales give the score one dip for each scale.
     lowest = math.log(max(float(torch.cat(ratios).min()), 1e-24))
-    return strengths, [-PROBE_GAP * step for step in range(1, int(-lowest / PROBE_GAP) + 1)]
+    probes = math.ceil(-lowest / PROBE_GAP) if -lowest >= PROBE_GAP else 0
+    return strengths, [-PROBE_GAP * (step + 1) for step in range(probes)]

@@ -1,0 +1,61 @@
+"""The fits along one ray of strengths, whose positions are log factors on the first."""
+
+import math
+from collections.abc import Callable, Iterable
+
+from ..result import Status
+from .line import Precision
+from .scan import BELOW, Scan
+from .scorers import Trial
+
+OVERFIT = 0.2  # the optimism, as a share of the noise
+UNSCANNED = 3.0  # so far below its best fit, a scan with a frozen curvature says little
+
+
+class Ray:
+    def __init__(self, first: Trial, fit: Callable[[float, Trial], Trial], precision: Precision) -> None:
+        """`fit` takes a factor on the first strengths, and a trial to start from."""
+        self._fit, self.precision = fit, precision
+        self.best = self._latest = first
+        self._best_at = self._latest_at = 0.0
+        self.seen = {0.0: first.risk}
+        self.points = [(0.0, first.risk, first.risk_error)]  # fitted or predicted, for the result's curve
+
+    def evaluate(self, position: float) -> float:
+        closer = abs(position - self._latest_at) < abs(position - self._best_at)
+        trial = self._fit(math.exp(position), self._latest if closer else self.best)
+        self._latest, self._latest_at, self.seen[position] = trial, position, trial.risk
+        self.points.append((position, trial.risk, trial.risk_error))
+        if trial.risk < self.best.risk:
+            self.best, self._best_at = trial, position
+        return trial.risk
+
+    def probe(self, positions: Iterable[float]) -> bool:
+        """Try ever weaker strengths. Returns whether one of them is clearly the best so far."""
+        before = self.best.risk
+        for position in positions:
+            if position < self._best_at and self.evaluate(position) > self.best.risk + 2 * self.best.risk_error:
+                trial = self._latest
+                if trial.risk - trial.training_loss > OVERFIT * min(trial.dispersion, abs(trial.risk)):
+                    break  # a weaker penalty only frees more
+        return self.best.risk < before - self.precision.gain
+
+    def follow(self, found: Scan, exact: bool, costly: bool, spread: Iterable[float]) -> Status | None:
+        """Fit where a scan predicts the best score. Returns the status if that settles it."""
+        if abs(found.best) > 1e-6:
+            self.evaluate(found.best)
+        trial, gain = self._latest, self.precision.gain
+        # A scan from the scale of the largest features does not reach the dip of far smaller ones.
+        reached = found.bounds[0] + BELOW / 2 if exact else self._best_at - UNSCANNED
+        if self.probe(position for position in spread if position < reached):
+            return None
+        miss = abs(trial.risk - found.predicted)
+        falling = exact and found.best == found.bounds[0] and found.points[0][1] < 0.999 * found.points[1][1]
+        if exact and not falling and miss <= max(gain, 1e-6 * abs(trial.risk)):
+            self.best, self.points = trial, self.points + found.points
+            ends = dict(zip(found.bounds, (Status.AT_ZERO, Status.AT_INFINITY), strict=True))
+            return ends.get(found.best, Status.CONVERGED)
+        if costly and miss <= gain and found.best not in found.bounds:
+            self.points += [point for point in found.points if abs(point[0] - found.best) < UNSCANNED]
+            return Status.CONVERGED
+        return None
