@@ -17,7 +17,7 @@ from ..errors import FitError, InputError
 from ..problem.example_loss import ExampleLoss
 from ..problem.families import Autodiff
 from ..problem.losses import Losses, bind_loss, flatten_outputs
-from ..regularizers.penalties import Penalties, Strengths
+from ..regularizers.penalties import Strengths
 from ..result import Terms
 from ..wrapped.layout import seeded_normal
 from .gram import Rows
@@ -46,10 +46,9 @@ class SampledLoss(ExampleLoss):
         """A sample may miss every example of a rare class."""
 
 
-def read(
-    rows: Rows, sample: Sample, loss: SampledLoss, penalties: Penalties, strengths: Strengths, active: bool
-) -> Reading:
-    """Unless `active`, training has run without the penalty so far, and `strengths` only give the unit."""
+def read(rows: Rows, sample: Sample, loss: SampledLoss, prior: Prior, active: bool) -> Reading:
+    """Unless `active`, training has run without the penalty so far, and the prior's strengths only give the unit."""
+    penalties, strengths = prior.penalties, prior.strengths
     output, n, m = rows.output(), sample.n, sample.batch.size
     outputs = flatten_outputs(output)
     losses = bind_loss(loss, output, sample.batch.targets, sample.batch.weights, m)
@@ -58,7 +57,6 @@ def read(
         raise FitError("Training has diverged: the loss is not finite. Lower the learning rate or rescale the data.")
     gradient, direction, curvature = _steepest(losses, outputs)
     slope, root = gradient.norm(dim=1), curvature.sqrt()
-    prior = Prior(penalties, strengths)
     gram, along = rows.products(direction, prior.variances, prior.offsets)
     if not (prior.size > 0 and gram.diagonal().sum() > 0):  # untrained or dead weights say nothing
         return Reading(strengths, 1.0, 0.0, training_loss, math.inf, training_loss, Terms(0.0, 0.0, 0.0))
@@ -67,7 +65,7 @@ def read(
     # a short run, dropout or gradient noise hold the weights back too, and then that total is what counts.
     pulls = -n * slope * along / prior.size
     mean, error = float(pulls.mean()), float(pulls.std()) / math.sqrt(m)
-    total = max(1.0, mean - error) if active else max(mean - error, error, 1e-12)
+    total = max(1.0, mean - error) if active else max(mean - error, error, 1e-30)
     degree = _degree(outputs, direction, root, along)
 
     kernel = gram * root * root[:, None] / (degree * total)
@@ -177,10 +175,14 @@ def _reshaped(wanted: Strengths, prior: Prior, rows: Rows, probes: list[Tensor])
         totals.append(prior.shares({name: scale * prior.variances[name] * part for name, part in pulled.items()}))
     # Precisions, unlike strengths, can be compared between regularizers.
     levels = torch.stack([prior.log_precision(item.parameters) for item in penalties])
+    evens = [even.log() if even.ndim < 2 else even.diagonal().log() for even in prior.even]
+    levels = levels - torch.stack([even.mean() for even in evens])
     reshaped = []
-    for strength, level, squares, *draws in zip(wanted, levels, prior.shares(prior.offsets), *totals, strict=True):
+    sizes = prior.shares(prior.offsets)
+    for strength, even, level, squares, *draws in zip(wanted, evens, levels, sizes, *totals, strict=True):
         floor = 1e-3 * prior.size / squares.numel()
-        deviation = level - levels.mean() + (strength.log() - strength.log().mean() if strength.ndim == 1 else 0)
+        within = strength.log() - even if strength.ndim == 1 else torch.zeros_like(level)
+        deviation = level - levels.mean() + within - within.mean()
         step = ((torch.stack(draws).mean(0) + floor) / (squares + floor)).log() - deviation
         reshaped.append(strength * (step / 2).exp())
     return reshaped

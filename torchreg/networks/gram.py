@@ -7,7 +7,7 @@ Example i has the row j_i = J_i^T v_i: the gradient of its outputs along a direc
 
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
@@ -46,14 +46,15 @@ class Rows:
 
     def output(self) -> Any:
         """The model's output for the whole batch, in float64 and through the link."""
-        # Even chunks, so that none has a lone row, which squeeze() would lose.
-        chunks = torch.arange(self.batch.size, device=self.layout.device).tensor_split(
-            self.batch.size // self.chunk or 1
-        )
-        parts = [self.batch] if len(chunks) == 1 else map(self.batch.rows, chunks)
         with differentiable(self.layout.model):
-            output = join_rows([self.layout.model(*part.args, **part.kwargs) for part in parts])
+            output = join_rows([self.layout.model(*part.args, **part.kwargs) for part in self.chunks()])
         return unflatten_outputs(self._natural(output, self.batch.size), output)
+
+    def chunks(self) -> Iterable[Batch]:
+        """Even ones, so that none has a lone row, which squeeze() would lose."""
+        count = self.batch.size // self.chunk
+        rows = torch.arange(self.batch.size, device=self.layout.device)
+        return map(self.batch.rows, rows.tensor_split(count)) if count > 1 else [self.batch]
 
     def _natural(self, output: Any, rows: int) -> Tensor:
         return self.link.natural(flatten_outputs(output, rows).double())
@@ -71,9 +72,9 @@ class Rows:
         size = self.batch.size
         gram = directions.new_zeros(size, size, dtype=self.dtype)
         along = gram.new_zeros(size)
-        factors = self._factors(directions, [name for name, variance in variances.items() if not variance.ndim])
+        factors = self._factors(directions, [name for name, variance in variances.items() if _by_column(variance)])
         for name, (inputs, slopes) in factors.items():
-            gram.addcmul_(inputs @ inputs.T, slopes @ slopes.T * variances[name])
+            gram.addcmul_(inputs * variances[name].to(self.dtype) @ inputs.T, slopes @ slopes.T)
             along += ((inputs @ offsets[name].to(self.dtype).T) * slopes).sum(1)
         others = {name: variance for name, variance in variances.items() if name not in factors}
         if others:
@@ -178,6 +179,11 @@ class Rows:
             self._gradient(example, direction, names) for example, direction in zip(part.split(1), along, strict=True)
         ]
         return {name: torch.stack([gradients[name] for gradients in each]) for name in names}
+
+
+def _by_column(variance: Tensor) -> bool:
+    """Whether it is the same for every output of a layer."""
+    return variance.shape[:-1].numel() == 1
 
 
 def _derivatives(total: Tensor, tensors: list[Tensor]) -> list[Tensor]:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import ranks
-from ..data.batches import Batches
+from ..data.batches import Batch, Batches
 from ..data.tensors import leaves, to_dtype
 from ..errors import InputError
 from ..problem.example_loss import ExampleLoss, LossFunction
@@ -17,14 +17,16 @@ from ..wrapped.guard import full_precision, modes_kept, random_state_kept
 from ..wrapped.layers import eager
 from .balance import Reading, SampledLoss, read
 from .gram import Rows
-from .sample import Sample, Source
+from .prior import Prior
+from .sample import Source
+from .units import Evenness, Units, evenness
 
 FEWEST_ROWS, USUAL_ROWS, MOST_ROWS = 16, 256, 1024
 EXAMPLES_PER_ROW = 32  # so that a reading costs a small part of an epoch
 OUTPUT_COPIES = 12  # of the (rows, outputs) float64 matrix that a reading holds at once
 RISE, FALL = 3.0, 4.0  # the longest steps; a strength that comes too early does more harm than one that comes late
 DAMPING = 0.7  # a stronger penalty lowers the strength that is wanted, so the full step overshoots
-RANGE = (1e-12, 1e12)
+RANGE = (1e-30, 1e30)
 
 
 class Lesson(NamedTuple):
@@ -50,6 +52,7 @@ class Learner:
         natural, self._link = canonical(loss, output)
         self.sampled_loss = SampledLoss(natural, output, targets)
         inputs, outputs, activations = _bytes_per_example(batches)
+        self.units: Units = {}
         self.optimism = 0.0  # at the latest reading
         self.chunk = max(2, int(limit / 4 / activations))
         fitting = int(limit / 2 / (inputs + OUTPUT_COPIES * outputs + min(activations, 8 * self.layout.size)))
@@ -59,25 +62,28 @@ class Learner:
     def learn(self, strengths: Strengths | None, seed: int) -> Lesson:
         """`strengths` are those that training has used, if any. Nothing about the model changes."""
         active = strengths is not None and bool(self.penalties.pack(strengths).any())
-        current = [item.unit() for item in self.penalties]
+        even = evenness(self.penalties, self.units)
+        current = even.strengths
         if active and strengths is not None:
             current = [strength if strength.ndim == 2 else strength.clamp(min=RANGE[0]) for strength in strengths]
-        reading = self._read(current, active, seed)
+        reading = self._read(current, even, active, seed)
         learned = [_stepped(now, wanted, active) for now, wanted in zip(current, reading.wanted, strict=True)]
         self.optimism = ranks.gathered(reading.risk - reading.training_loss, self.layout.device)[0]
         ranks.copy_from_first(learned)  # batch statistics and rounding differ between ranks
         shown = self.penalties.public(learned).to(self.penalties.dtype)
         return Lesson(learned, reading, Step(shown, reading.risk, reading.training_loss, reading.terms))
 
-    def rows_of(self, sample: Sample) -> Rows:
-        return Rows(self.layout, sample.batch, self.chunk, self.limit / 4, self._link)
+    def rows_of(self, batch: Batch) -> Rows:
+        return Rows(self.layout, batch, self.chunk, self.limit / 4, self._link)
 
-    def _read(self, strengths: Strengths, active: bool, seed: int) -> Reading:
+    def _read(self, strengths: Strengths, even: Evenness, active: bool, seed: int) -> Reading:
         model, device = self.layout.model, self.layout.device
         with full_precision(device), modes_kept(model), random_state_kept(device, self.batches.source):
             model.eval()
             sample = self.source.draw(self.rows, seed)
-            return read(self.rows_of(sample), sample, self.sampled_loss, self.penalties, strengths, active)
+            return read(
+                self.rows_of(sample.batch), sample, self.sampled_loss, Prior(self.penalties, strengths, even), active
+            )
 
 
 def _stepped(now: Tensor, wanted: Tensor, limited: bool) -> Tensor:

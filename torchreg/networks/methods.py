@@ -12,8 +12,8 @@ from ..result import Result, Status, Step
 from ..tuning.methods import Outcome
 from ..wrapped.guard import Snapshot, gradients_kept
 from .balance import Reading
-from .intercept import centre_outputs
 from .learner import Learner
+from .start import standardised
 from .training import Training
 
 if TYPE_CHECKING:
@@ -47,11 +47,13 @@ def fit_network(job: "Job") -> Outcome:
 
     with gradients_kept(learner.layout.model):
         if job.trainer is None:
-            centre_outputs(learner)
-            strengths, settled = _own_training(Training(learner), given, learn)
+            with standardised(learner) as in_reach:
+                strengths, flat = _own_training(Training(learner), given, learn)
+                result = _result(job, learner, strengths, flat and in_reach)
         else:
-            strengths, settled = _users_training(job.trainer, learner, given, learn), True
-    return _outcome(job, learner, strengths, settled)
+            strengths = _users_training(job.trainer, learner, given, learn)
+            result = _result(job, learner, strengths, True)
+    return Outcome(learner.layout.read(), strengths, result)
 
 
 def _users_training(trainer: Trainer, learner: Learner, given: Strengths | None, learn: Learn) -> Strengths:
@@ -98,24 +100,26 @@ def _first_epoch(training: Training, strengths: Strengths | None) -> float:
     """Cut the learning rate while it makes the loss worse, as it does for pretrained weights or large inputs."""
     learner, start = training.learner, Snapshot(training.layout.model)
     untrained = ranks.gathered(learner.learn(None, 0).reading.training_loss, training.layout.device)[0]
+    training.epsilon *= min(1, abs(untrained)) or 1
     for _ in range(RETRIES):
+        training.restart()
         loss = training.run(strengths, 1)
         if loss <= untrained + abs(untrained) / 2:
             return loss
         start.restore()
         training.rate /= RETRY_CUT
-        training.restart()
+    training.restart()
     return training.run(strengths, 1)
 
 
-def _outcome(job: "Job", learner: Learner, strengths: Strengths, settled: bool) -> Outcome:
+def _result(job: "Job", learner: Learner, strengths: Strengths, settled: bool) -> Result:
     penalties = job.penalties
     reading = learner.learn(strengths, len(job.reporter.steps)).reading
     shown = [strength.to(penalties.dtype) for strength in strengths]
     step = Step(penalties.public(shown), reading.risk, reading.training_loss, reading.terms)
     job.reporter.step(step, penalties.by_name(shown))
     status = Status.NOT_CONVERGED if not settled else Status.CONVERGED if job.method == "fixed" else _status(reading)
-    result = Result(
+    return Result(
         strength=step.strength,
         strength_by_name=penalties.by_name(shown),
         risk=reading.risk,
@@ -132,7 +136,6 @@ def _outcome(job: "Job", learner: Learner, strengths: Strengths, settled: bool) 
         curvature="Gauss-Newton, as a Gram matrix",
         score=f"one-step leave-one-out on {min(learner.rows, learner.source.n)} examples",
     )
-    return Outcome(learner.layout.read(), strengths, result)
 
 
 def _status(reading: Reading) -> Status:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..regularizers.penalties import Penalties, Strengths
+from .units import Evenness
 
 ByName = Mapping[str, Tensor]
 
@@ -13,8 +14,8 @@ ByName = Mapping[str, Tensor]
 class Prior:
     """For `L2`, `variances` is 1 / strength and `offsets` is w - center. A constant variance is a scalar."""
 
-    def __init__(self, penalties: Penalties, strengths: Strengths) -> None:
-        self.penalties, self.strengths = penalties, strengths
+    def __init__(self, penalties: Penalties, strengths: Strengths, even: Evenness) -> None:
+        self.penalties, self.strengths, self.even = penalties, strengths, even.strengths
         layout = penalties.layout
         weights = [layout.trained[name] for name in penalties.parameters]
         generator = torch.Generator(layout.device).manual_seed(0)
@@ -35,7 +36,12 @@ class Prior:
                 precision = precision.abs().mean()
             self.variances[name] = precision.reciprocal().where(precision > 0, 0)
             self.offsets[name] = slope.detach() * self.variances[name]
-            pulls.append((self.offsets[name] * slope.detach()).sum())
+            pull = self.offsets[name] * slope.detach()
+            if name in even.slack:
+                # No strength restrains what it hardly reaches, and to try would crush the other parameters.
+                slack = even.slack[name].to(precision)
+                self.variances[name], pull = self.variances[name] * slack, pull / slack
+            pulls.append(pull.sum())
         self.size = float(torch.stack(pulls).sum())  # strength * |w - center|^2
 
     def log_precision(self, names: tuple[str, ...]) -> Tensor:

@@ -20,6 +20,7 @@ from .step_penalty import step_penalty
 
 RATE = 0.08  # Adam's step is this over the root of a layer's inputs, so that wide layers move their outputs no faster
 NARROW = 64  # inputs; narrower layers get no longer steps
+EPSILON = 1e-8  # Adam's, for a loss of size 1
 WARM_UP = 10  # steps
 BATCH_SCALE, LARGEST_BATCH = 2, 512  # a minibatch has sqrt(BATCH_SCALE * n) examples
 
@@ -27,7 +28,10 @@ BATCH_SCALE, LARGEST_BATCH = 2, 512  # a minibatch has sqrt(BATCH_SCALE * n) exa
 class Training:
     def __init__(self, learner: Learner) -> None:
         self.learner, self.layout, self.source = learner, learner.layout, learner.source
-        self.rate = RATE
+        self.rate, self.epsilon = RATE, EPSILON
+        # Adam moves these from zero in standard coordinates, and the parameters then take the same step.
+        self._moves = {name: torch.zeros_like(self.layout.trained[name]) for name in learner.units}
+        self._stepped = list((self.layout.trained | self._moves).values())
         self.held = self._held_in_memory()
         if self.held is not None:
             if ranks.count() == 1:
@@ -38,16 +42,15 @@ class Training:
             steps = math.ceil(self.source.size / next(iter(learner.batches)).size)
         self.epoch = max(ranks.gathered(steps, self.layout.device))  # steps
         self._minibatches = self._stream() if self.held is None else self._shuffle(self.held)
-        self.restart()
 
     def restart(self) -> None:
-        """Forget the optimizer's state."""
+        """Begin with a new optimizer."""
         by_width: dict[int, list[Tensor]] = {}
-        for parameter in self.layout.trained.values():
+        for parameter in self._stepped:
             width = math.prod(parameter.shape[1:])
             by_width.setdefault(max(width, NARROW), []).append(parameter)
         groups = [{"params": parameters, "width": width} for width, parameters in by_width.items()]
-        self.optimizer = torch.optim.Adam(groups, fused=self.layout.device.type in ("cpu", "cuda"))
+        self.optimizer = torch.optim.Adam(groups, eps=self.epsilon, fused=self.layout.device.type in ("cpu", "cuda"))
         self.steps = 0
 
     def run(self, strengths: Strengths | None, epochs: int, phases: tuple[float, float] = (0, 0)) -> float:
@@ -77,11 +80,16 @@ class Training:
             gradients = [
                 part.view_as(like) for part, like in zip(flat.split(self.layout.sizes), gradients, strict=True)
             ]
-        for parameter, gradient in zip(parameters, gradients, strict=True):
+        units = self.learner.units
+        for name, parameter, gradient in zip(self.layout.trained, self._stepped, gradients, strict=True):
+            gradient = units[name].to_standard_gradient(gradient) if name in units else gradient
             # The fused step reads both tensors in memory order.
             alike = gradient.stride() == parameter.stride()
             parameter.grad = gradient if alike else torch.empty_like(parameter).copy_(gradient)
         self.optimizer.step()
+        for name, move in self._moves.items():
+            self.layout.trained[name].detach().add_(units[name].to_parameter(move))
+            move.zero_()
 
     def _mean_loss(self, batch: Batch) -> Tensor:
         loss = self.learner.loss
