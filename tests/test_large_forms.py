@@ -51,6 +51,8 @@ def test_class_blocks_do_not_choose_for_nearly_separable_classes(affordable, mon
     result = reg.fit(data)
     assert "fold" in result.score if not affordable else "per class" not in result.curvature
     assert (reg(torch.tensor(x[60:] / 16).float()).argmax(1).numpy() == y[60:]).mean() > 0.85
+    again = reg.fit(data, method="fixed")
+    assert (again.score, again.risk) == (result.score, pytest.approx(result.risk, rel=0.02))
 
 
 def test_a_store_reads_back_what_it_spilled():

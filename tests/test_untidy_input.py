@@ -416,3 +416,16 @@ def test_no_penalty_on_wide_data_gives_the_least_norm_fit():
     torch.testing.assert_close(flat(reg)[:30], torch.linalg.pinv(x - x.mean(0), rtol=1e-10) @ y)
     assert result.strength == 0
     assert result.risk == pytest.approx(brute_force_risk("ridge", x, y, 1e-6), rel=1e-3)
+
+
+@pytest.mark.parametrize(("x_unit", "x_origin", "y_unit"), [(1, 5, 1), (1, 0, 0.1), (1e-6, 0, 1), (1, 0, 1e3)])
+def test_a_small_smooth_network_does_not_collapse(x_unit, x_origin, y_unit):
+    x, y = make("ridge", 2080)
+
+    def error(x, y):
+        torch.manual_seed(0)
+        reg = Regularized(nn.Sequential(nn.Linear(5, 3), nn.Tanh(), nn.Linear(3, 1)).double(), nn.MSELoss())
+        reg.fit((x[:80], y[:80]))
+        return F.mse_loss(reg(x[80:])[:, 0], y[80:])
+
+    assert error(x * x_unit + x_origin, y * y_unit) / y_unit**2 < 1.15 * error(x, y) < y.var() / 4

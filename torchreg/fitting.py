@@ -17,13 +17,21 @@ from .problem.build import general_problem, head_problem, is_affine
 from .problem.example_loss import LossFunction
 from .problem.general import GeneralMap, TransformError
 from .problem.head import Head, find_head
+from .problem.hidden_units import (
+    EXTREME_SCALE,
+    STANDARD_OFFSET,
+    STANDARD_SCALE,
+    has_collapsed,
+    has_hidden_units,
+    scale_and_offset,
+)
 from .problem.links import Link, canonical
 from .problem.problem import Problem
 from .problem.sharded import pooled, sharded_problem
 from .regularizers.patterns import suggestion
 from .regularizers.penalties import Penalties, Strengths
 from .report import Reporter
-from .tuning.methods import Outcome, auto, fixed
+from .tuning.methods import Guess, Outcome, auto, fixed
 from .wrapped.layer_checks import check_layers, is_smooth
 
 METHODS = ("auto", "fixed", *PAPER_METHODS)
@@ -42,7 +50,7 @@ class Job:
     reporter: Reporter
     limit: int
     trainer: Trainer | None = None
-    guess: float | None = None  # as `auto` takes it
+    guess: Guess | None = None  # as `auto` takes it
 
 
 def check_method(method: str, has_strength: bool, trainer: object) -> None:
@@ -106,6 +114,25 @@ def solve(job: Job) -> Outcome:
             if head is not None or job.method in PAPER_METHODS:
                 raise
             return fit_network(job)
+    if job.method not in PAPER_METHODS and not problem.map.affine and has_hidden_units(problem):
+        return _fit_hidden_units(job, problem)
+    return _fit_exactly(job, problem)
+
+
+def _fit_hidden_units(job: Job, problem: Problem) -> Outcome:
+    """Newton's method is local, so where it would lose its way, stochastic training goes first."""
+    scale, offset = scale_and_offset(job.batches)
+    if scale > EXTREME_SCALE:
+        return fit_network(job)
+    found = _fit_exactly(job, problem) if scale <= STANDARD_SCALE and offset <= STANDARD_OFFSET else None
+    if found is not None and (job.method == "fixed" or not has_collapsed(found.theta, problem, job.penalties)):
+        return found
+    trained = fit_network(replace(job, reporter=Reporter(progress=False)))
+    polished = _fit_exactly(replace(job, guess=trained.strengths), replace(problem, start=trained.theta))
+    return polished if found is None or polished.result.risk < found.result.risk else found
+
+
+def _fit_exactly(job: Job, problem: Problem) -> Outcome:
     if job.method == "fixed":
         assert job.strengths is not None
         return fixed(problem, job.penalties, job.strengths, job.reporter, job.limit)

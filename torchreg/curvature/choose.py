@@ -69,7 +69,7 @@ def _blocks(design: SharedDesign, point: Point, term: Term, limit: int) -> Outpu
     separable = point.problem.losses.family.separable
     rows = penalty.base[design.index]
     wide = columns > (n if n < 500 else 0.75 * n)
-    dual = wide and not penalty.couplings and (rows <= 0).sum(1).max() <= max(1, MOST_FREE_COLUMNS * n)
+    dual = wide and not penalty.couplings and int((rows <= 0).sum(1).max()) <= max(1, MOST_FREE_COLUMNS * n)
     dual = dual and _evenly_scaled((point.diagonal[design.index] / rows)[rows > 0])
     side = n if dual else columns
     # Outputs share one block if their curvature does not depend on the fit, and their penalties agree.

@@ -19,9 +19,13 @@ MOST_ERROR = 0.4  # of the risk
 MOST_READING_ERROR = 0.01  # a penalty that reads the data has a flat score, whose minimum small errors move far
 
 
+def blocks_flatter(trial: Trial, scorer: OneStep) -> bool:
+    return scorer.form.rough and trial.training_loss < LEAST_TRAINING_SHARE * trial.risk
+
+
 def one_step_holds(trial: Trial, scorer: OneStep) -> bool:
     """If the steps are long, really refit without the examples that they say matter most, and compare."""
-    if scorer.form.rough and trial.training_loss < LEAST_TRAINING_SHARE * trial.risk:
+    if blocks_flatter(trial, scorer):
         return False
     point, problem, term = trial.point, trial.point.problem, scorer.penalties.term(trial.strengths)
     change = (trial.left_out.curvature / point.curvature).log().abs().nan_to_num(0, 30)

@@ -12,9 +12,10 @@ from ..curvature.choose import choose_form
 from ..errors import FitError, InputError
 from ..problem.problem import Point, Problem
 from ..regularizers.penalties import Penalties, Strengths
+from ..regularizers.terms import Term
 from ..report import Reporter
 from ..result import CurvePoint, Result, Status, Terms
-from .audit import one_step_holds
+from .audit import blocks_flatter, one_step_holds
 from .scorers import Folds, OneStep, Scorer, Trial
 from .search import Search
 from .start import starting_strengths
@@ -22,6 +23,8 @@ from .start import starting_strengths
 FOLDS, CHEAP_FOLDS = 5, 10
 ENOUGH_HELD_OUT = 1500  # rows; fewer folds are fitted if they already hold so many
 PLENTY_HELD_OUT = 10_000
+
+Guess = Strengths | float  # near the best: the strengths themselves, or a factor on the starting ones
 
 
 @dataclass(frozen=True)
@@ -38,8 +41,7 @@ class Outcome:
         return Outcome(self.theta, self.strengths, result)
 
 
-def auto(problem: Problem, penalties: Penalties, reporter: Reporter, limit: int, guess: float | None = None) -> Outcome:
-    """`guess` is the factor on the starting strengths that was best for a similar problem."""
+def auto(problem: Problem, penalties: Penalties, reporter: Reporter, limit: int, guess: Guess | None = None) -> Outcome:
     units = torch.arange(problem.n, device=problem.start.device) if problem.groups is None else problem.groups
     counted = units if problem.losses.weights is None else units[problem.losses.weights > 0]
     if counted.min() == counted.max():
@@ -48,7 +50,7 @@ def auto(problem: Problem, penalties: Penalties, reporter: Reporter, limit: int,
     spread: list[float] | None
     strengths, spread = starting_strengths(start, penalties)
     if guess is not None:
-        strengths, spread = penalties.scaled(strengths, guess), None
+        strengths, spread = penalties.scaled(strengths, guess) if isinstance(guess, float) else list(guess), None
     for scorer in _scorers(start, penalties, strengths, limit):
         search = Search(scorer, penalties, start, reporter)
         trial, status = _tune(search, strengths, spread)
@@ -66,6 +68,10 @@ def _scorers(start: Point, penalties: Penalties, strengths: Strengths, limit: in
     # With a penalty that reads the data one step often fails, which is cheaper to learn before a search.
     if not isinstance(scorer, OneStep) or not term.reads_data or one_step_holds(scorer(strengths, None), scorer):
         yield scorer
+    yield from _surer_than(scorer, start, penalties, term, limit)
+
+
+def _surer_than(scorer: Scorer, start: Point, penalties: Penalties, term: Term, limit: int) -> Iterator[Scorer]:
     if isinstance(scorer, OneStep) and scorer.form.rough:
         whole = choose_form(start, term, limit, whole=True)
         if not whole.rough:
@@ -100,6 +106,10 @@ def fixed(problem: Problem, penalties: Penalties, strengths: Strengths, reporter
     used = penalties.scaled(starting_strengths(start, penalties)[0], 1e-9) if limiting else strengths
     search = Search(choose_scorer(start, penalties, used, limit, once=True), penalties, start, reporter)
     trial = search.evaluate(used, None)
+    if isinstance(search.scorer, OneStep) and blocks_flatter(trial, search.scorer):
+        surer = next(_surer_than(search.scorer, start, penalties, penalties.term(used), limit))
+        search = Search(surer, penalties, start, reporter)
+        trial = search.evaluate(used, trial)
     exists = not limiting or trial.point.curvature.equal(start.curvature)
     return conclude(search, trial, Status.CONVERGED if exists else Status.NOT_CONVERGED, "fixed", strengths)
 
