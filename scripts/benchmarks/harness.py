@@ -35,7 +35,7 @@ class Options:
 class Contest:
     ours: Contender
     peers: dict[str, Contender] = field(default_factory=dict)  # one entry for each peer and setting
-    floor: Contender | None = None  # one fit with the strength known; first called after `ours`
+    floor: Contender | None = None  # one fit with the strength known; first called after `ours` and `beside`
     beside: dict[str, Contender] = field(default_factory=dict)  # other ways of our own, to compare with
 
 

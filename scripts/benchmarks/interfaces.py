@@ -54,12 +54,14 @@ def script_contest(n: int, d: int, options: Options) -> Contest:
     path = Path(folder.name) / "table.csv"
     table = pd.DataFrame(np.concatenate([part.x for part in data])).assign(y=np.concatenate([part.y for part in data]))
     table.to_csv(path, index=False, float_format="%.5g")
-    config = path.with_suffix(".toml")
-    config.write_text('[data]\nseparator = ","')
+    config, found = path.with_suffix(".toml"), {}
 
-    def ours() -> Callable[[], float]:
+    def ours(method: str) -> Callable[[], float]:
+        known = f"strength = {found['strength']}" if method == "fixed" else ""
+        config.write_text(f'[data]\nseparator = ","\n[fit]\nmethod = "{method}"\n{known}')
         with contextlib.redirect_stdout(io.StringIO()) as printed:
             script.main([str(config), "--csv", str(path), "--target", "y", "--out", tempfile.mkdtemp(dir=folder.name)])
+        found["strength"] = float(printed.getvalue().partition("strength")[2].split()[0])
         return lambda: float(printed.getvalue().partition("test loss")[2].split()[0])
 
     def peer() -> Callable[[], float]:
@@ -69,7 +71,7 @@ def script_contest(n: int, d: int, options: Options) -> Contest:
         estimator = logistic_cv("lbfgs").fit(whole.x[tested:], whole.y[tested:])
         return partial(estimator_loss, estimator, whole.rows(slice(tested)))
 
-    return Contest(ours, {"read_csv, LogisticRegressionCV lbfgs": peer})
+    return Contest(partial(ours, "auto"), {"read_csv, LogisticRegressionCV lbfgs": peer}, partial(ours, "fixed"))
 
 
 class Stream(IterableDataset):

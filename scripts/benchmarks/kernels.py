@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from sklearn.base import clone
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.model_selection import GridSearchCV
 from sklearn.svm import SVC, SVR
@@ -19,6 +20,7 @@ from torchreg.sklearn import RegularizedClassifier, RegularizedRegressor
 from .datasets import Data, load, split, synthetic
 from .glm import fitted
 from .harness import Case, Contender, Contest, Options
+from .linear import peers as linear_peers
 from .linear import tuned_and_fixed
 
 ROWS = 2000
@@ -79,16 +81,22 @@ def predicting(estimator: Any, train: Data, test: Data) -> Contender:
 
 def contest(peer: str, make: Callable[[], tuple[Data, Data]], device: Any = None) -> Contest:
     train, test = make()
-    ours = predicting(OURS[peer](kernel="gaussian", device=device), train, test)
-    if len(train.y) > 2 * ROWS:  # the grids would take an hour
-        return Contest(ours)
-    return Contest(ours, {f"GridSearchCV {peer}": predicting(grid_search(peer, train.x.shape[1]), train, test)})
+    tuned = OURS[peer](kernel="gaussian", device=device)
+
+    def fixed() -> Callable[[], float]:
+        known = {"strength": tuned.strength_, "width": tuned.width_, "centres": len(tuned.model_.model.centres)}
+        return predicting(clone(tuned).set_params(**known), train, test)()
+
+    peers = {f"GridSearchCV {peer}": predicting(grid_search(peer, train.x.shape[1]), train, test)}
+    affordable = len(train.y) <= 2 * ROWS  # beyond, a grid takes an hour
+    return Contest(predicting(tuned, train, test), peers if affordable else {}, fixed)
 
 
 def estimator_contest(kind: str, rows: int, options: Options) -> Contest:
     train, test = synthetic(kind, rows, 300, options.seed)
     make = partial(RegularizedRegressor if kind == "ridge" else RegularizedClassifier, device=options.device)
-    return Contest(fitted(make, train, test), beside={"tensors": tuned_and_fixed(train, test, options)[0]})
+    tensors, fixed = tuned_and_fixed(train, test, options)
+    return Contest(fitted(make, train, test), linear_peers(train, test), fixed, {"tensors": tensors})
 
 
 def cases(options: Options) -> Iterator[Case]:
