@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import derivatives, flat, make, newton_fit, wrap
+from helpers import brute_force_risk, derivatives, flat, make, newton_fit, wrap
 from torch import nn
 
 from torchreg import L2, Regularized, Status
@@ -118,3 +118,35 @@ def test_descent_finds_the_bottom_of_a_valley():
     descend(objective, 2, 0.01)
     assert min(seen) < 0.05
     assert len(seen) < 15
+
+
+@pytest.mark.parametrize("shape", [(8000, 120), (300, 1300)], ids=["tall", "wide"])
+def test_an_offset_of_the_targets_changes_no_risk(shape):
+    x, y = make("ridge", *shape)
+    plain, shifted = (wrap("ridge", shape[1]).fit((x, y + offset)) for offset in (0, 1e7))
+    assert shifted.risk == pytest.approx(plain.risk, rel=1e-4)
+
+
+@pytest.mark.parametrize(("kind", "strength"), [("ridge", 1e-2), ("ridge", 1e-5), ("logistic", 1e-4)])
+def test_a_weak_penalty_on_wide_data(kind, strength):
+    x, y = make(kind, 300, 1300)
+    reg = wrap(kind, 1300, strength=strength)
+    assert reg.fit((x, y), method="fixed").status is Status.CONVERGED
+    np.testing.assert_allclose(flat(reg), newton_fit(kind, x, y, strength), atol=1e-4)
+
+
+def test_a_few_huge_rows_do_not_push_the_others_out_of_the_dual(monkeypatch):
+    monkeypatch.setattr(choose, "THINNED_FROM", 0)
+    x, y = make("logistic", 100, 120)
+    x[:3] *= 1e3
+    reg = wrap("logistic", 120, strength=1e7)
+    risk = reg.fit((x, y), method="fixed").risk
+    assert risk == pytest.approx(one_step_risk("logistic", x, y, 1e7, flat(reg).numpy()), rel=1e-3)
+
+
+def test_the_search_does_not_mine_the_rounding_error_of_an_interpolating_fit():
+    for seed in range(10):
+        x, y = make("ridge", 6, 160, seed, signal=30)
+        x = x * torch.logspace(0, -5, 160)
+        result = wrap("ridge", 160).fit((x, y))
+        assert result.risk == pytest.approx(brute_force_risk("ridge", x, y, float(result.strength)), rel=1e-3)

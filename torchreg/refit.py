@@ -103,6 +103,11 @@ def _objective(point: Point, term: Term) -> tuple[float, float]:
     return loss + penalty, size + abs(penalty)
 
 
+def outruns_float32(point: Point) -> bool:
+    """Whether the residuals are so small beside the outputs that float32 would blur them."""
+    return bool(point.values.norm(1) < 1e15 * _rounding(point))
+
+
 def _scale(point: Point, term: Term, size: float) -> float:
     """What a tolerance is a share of. A likelihood as the penalty is mostly a constant, which must not count."""
     return size if term.quadratic else float(point.values.norm(1))

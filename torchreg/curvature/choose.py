@@ -97,7 +97,7 @@ def _blocks(design: SharedDesign, point: Point, term: Term, limit: int) -> Outpu
     gram = RowGram(features, fast)
     thins = n >= THINNED_FROM and not quadratic and point.problem.groups is None
     makers: list[BlockMaker] = [
-        Dual(gram, quadratic, thins) if dual else Primal(features, limit / 8 / distinct, fast) for _ in range(count)
+        Dual(gram, thins) if dual else Primal(features, limit / 8 / distinct, fast) for _ in range(count)
     ]
     patience = patience_for(distinct * n**3 / 3 if dual else cost, n * columns)
     return OutputsForm(

@@ -17,8 +17,8 @@ from .block import Block, multiple_of, span_of
 from .factor import FAST_PIVOT, Factor
 
 LEAST_WEIGHT = 1e-10  # of the largest; leverage is divided by w
-MOST_SCANNED = 250  # rows; past it, an eigenbasis that serves one w costs more than the fits that it saves
-LIGHT_SHARE, LIGHT_LOAD = 0.01, 0.1  # bounds on the rows left out: their share of w G, and each one's w G
+FAST_LOAD = 1e6  # tr S G S; a solve is a difference that loses this factor, and float32 has seven digits
+LIGHT_SHARE, LIGHT_LOAD = 0.01, 0.1  # bounds on the rows left out: their share of w and of w G, and each one's w G
 
 
 class RowGram:
@@ -47,22 +47,22 @@ class RowGram:
 
 
 class Dual:
-    """Makes blocks. If w is `constant`, one eigenbasis of S G S serves every strength."""
+    """Makes blocks. While w stays the same, one eigenbasis of S G S serves every strength."""
 
-    def __init__(self, gram: RowGram, constant: bool = True, thins: bool = False) -> None:
+    def __init__(self, gram: RowGram, thins: bool = False) -> None:
         """`thins` lets it leave out the rows that have next to no curvature, as most have under a hinge."""
         self.gram, self.thins = gram, thins
-        self._scans = constant or gram.features.rows <= MOST_SCANNED
         self._basis: tuple[Tensor, Tensor, Tensor, Tensor] | None = None
 
     def __call__(self, weights: Tensor, penalty: Tensor, purpose: Purpose) -> Block:
         factor = self.gram.scale_for(penalty)
         scale = weights.clamp(min=LEAST_WEIGHT * weights.max()).sqrt()[:, None]
-        rows = _heavy_rows(weights, self.gram.matrix.diagonal() / factor) if self.thins else None
+        loads = weights * self.gram.matrix.diagonal() / factor
+        rows = _heavy_rows(weights, loads) if self.thins else None
         inner = (
             self._inner(weights, scale, factor, purpose) if rows is None else Thinned(self.gram, scale, factor, rows)
         )
-        if self.gram.fast and inner.smallest_pivot < FAST_PIVOT:
+        if self.gram.fast and (inner.smallest_pivot < FAST_PIVOT or loads.sum() > FAST_LOAD):
             self.gram.use_float64()
             return self(weights, penalty, purpose)
         if isinstance(inner, Thinned):
@@ -72,7 +72,7 @@ class Dual:
     def _inner(self, weights: Tensor, scale: Tensor, factor: float, purpose: Purpose) -> "Factor | Eigen":
         basis = self._basis
         if basis is None or basis[0] is not self.gram.matrix or not weights.equal(basis[1]):
-            if purpose is not Purpose.SCAN or not self._scans:
+            if purpose is not Purpose.SCAN:
                 return _factor_of(self.gram.matrix, scale, factor)
             basis = self._basis = (self.gram.matrix, weights, *self._eigenbasis(scale))
         return Eigen(basis[2] / factor, basis[3])
@@ -90,10 +90,11 @@ def _factor_of(gram: Tensor, scale: Tensor, factor: float) -> Factor:
     return Factor(matrix)
 
 
-def _heavy_rows(weights: Tensor, prior_variances: Tensor) -> Tensor | None:
+def _heavy_rows(weights: Tensor, loads: Tensor) -> Tensor | None:
     """The rows that hold nearly all of the curvature, if they are few enough to be worth picking out."""
-    loads, order = (weights * prior_variances).sort()
-    light = int(((loads.cumsum(0) < LIGHT_SHARE * loads.sum()) & (loads < LIGHT_LOAD)).sum())
+    loads, order = loads.sort()
+    shares = torch.maximum(loads.cumsum(0) / loads.sum(), weights[order].cumsum(0) / weights.sum())
+    light = int(((shares < LIGHT_SHARE) & (loads < LIGHT_LOAD)).sum())
     return order[light:].sort().values if light > len(order) / 3 else None
 
 

@@ -8,6 +8,7 @@ from .line import Precision
 from .scan import BELOW, Scan
 from .scorers import Trial
 
+INTERPOLATES = 1e-3  # the training loss, as a share of the risk
 OVERFIT = 0.2  # the optimism, as a share of the noise
 UNSCANNED = 3.0  # so far below its best fit, a scan with a frozen curvature says little
 
@@ -34,6 +35,8 @@ class Ray:
         """Try ever weaker strengths. Returns whether one of them is clearly the best so far."""
         before = self.best.risk
         for position in positions:
+            if 0 <= self._latest.training_loss < INTERPOLATES * self._latest.risk:
+                break  # nothing is left to fit, and further on the score is rounding error
             if position < self._best_at and self.evaluate(position) > self.best.risk + 2 * self.best.risk_error:
                 trial = self._latest
                 if trial.risk - trial.training_loss > OVERFIT * min(trial.dispersion, abs(trial.risk)):

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..curvature.base import Curvature, Form, Purpose, Reused
 from ..curvature.choose import choose_form
 from ..problem.problem import Point
-from ..refit import Fit, confirmed, refit, response
+from ..refit import Fit, confirmed, outruns_float32, refit, response
 from ..regularizers.penalties import Penalties, Strengths
 from ..regularizers.terms import Term
 from ..result import Terms
@@ -97,7 +97,8 @@ class OneStep(Scorer):
         point = near.point if near else self.start
         if scan and point.problem.is_least_squares:  # the scan's eigenbasis then serves the fit too
             self.form(point, term, Purpose.SCAN)
-        point, converged = refit(point, term, self.form)
+        fit = refit(point, term, self.form)
+        point, converged = confirmed(fit, term, self.form) if self.costly and outruns_float32(fit.point) else fit
         curvature = self.form(point, term, Purpose.SCAN if scan else Purpose.SCORE)
         left_out = point.shifted(curvature.shifts())
         risk, error, training_loss = summarise(left_out.values, point.values.mean(), point.problem.groups)
