@@ -30,7 +30,7 @@ class Features:
         """Let every product but the exact ones read a float32 copy, if that fits into `budget` bytes."""
 
     def unround(self) -> bool:
-        """Drop that copy, and say whether there was one."""
+        """Drop that copy, and say whether there has ever been one."""
         return False
 
     def times(self, matrix: Tensor) -> Tensor:
@@ -62,6 +62,7 @@ class Dense(Features):
     def __init__(self, store: RowStore) -> None:
         self.store = self._read = store  # `_read` is the copy that `times` and the fast products read
         self.rows, self.columns = store.rows, store.first.shape[1]
+        self._was_rounded = False
 
     @classmethod
     def of(cls, matrix: Tensor) -> "Dense":
@@ -71,13 +72,13 @@ class Dense(Features):
 
     def round(self, budget: float) -> None:
         if self._read.first.dtype == torch.float64 and ROUNDED_FROM < 4 * self.rows * self.columns <= budget:
-            self._read = RowStore(budget)
+            self._read, self._was_rounded = RowStore(budget), True
             for _, part in self.store:
                 self._read.append(part.float())
 
     def unround(self) -> bool:
-        rounded, self._read = self._read is not self.store, self.store
-        return rounded
+        self._read = self.store
+        return self._was_rounded
 
     def times(self, matrix: Tensor) -> Tensor:
         matrix = matrix.to(self._read.first.dtype)
