@@ -6,6 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 from catalogue import JOBS
+from torch import nn
+
+from torchreg import L2, Generative, Regularized
+from torchreg.models import GaussianHybrid
 
 SAVED = Path(__file__).with_name("format_1.pt")
 
@@ -44,6 +48,15 @@ def test_files_of_format_1_keep_opening(name):
     torch.testing.assert_close(reg.strength, saved["strength"])
     torch.testing.assert_close(reg.penalty().detach(), saved["penalty"])
     torch.testing.assert_close(outputs_of(reg, data)[:4].detach(), saved["outputs"])
+
+
+@pytest.mark.parametrize("per", ["layer", "feature"])
+def test_a_gaussian_hybrid_without_a_centre_keeps_opening(per):
+    saved = torch.load(SAVED.with_name("format_1_gaussian.pt"), weights_only=True)[per]
+    reg = Regularized(GaussianHybrid(4, 3), nn.CrossEntropyLoss(), {"generative": Generative(), "l2": L2(per=per)})
+    reg.load_state_dict(saved["state_dict"])
+    torch.testing.assert_close(reg.penalty().detach(), saved["penalty"])
+    torch.testing.assert_close(reg(torch.eye(4)).detach(), saved["outputs"])
 
 
 def test_an_unfitted_wrapper_round_trips():

@@ -50,11 +50,11 @@ class GaussianHybrid(ExponentialFamily):
     `model(x)` gives class scores for `nn.CrossEntropyLoss`. In class y, feature j is normal with the variance
     `exp(-log_precision[j])`, which all classes share, and the mean `centre[j]` + `weight[y, j]` times that
     variance. A fit with `Generative` sets `centre` to the features' mean, so that `L2` draws the classes towards
-    each other and not towards 0. Like the bias, `log_precision` is exempt from `L2` unless it is named.
+    each other and not towards 0. One `L2` strength for the whole model leaves `log_precision` alone.
     """
 
     scale = "log_precision"
-    unpenalised = (scale,)
+    unshared = (scale,)  # it is not in the units of the weights
     centre: Tensor
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

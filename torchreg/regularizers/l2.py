@@ -61,7 +61,8 @@ class L2Penalty(Penalty):
     name = "l2"
 
     def __init__(self, spec: L2, layout: Layout) -> None:
-        super().__init__(layout, selected(layout, spec.params, spec.exclude))
+        shared = isinstance(spec.per, str) and spec.per == "model"
+        super().__init__(layout, selected(layout, spec.params, spec.exclude, shared))
         self.labels, self.ids = group(layout, self.parameters, spec.per)
         self.shape = (len(self.labels),) if self.labels else ()
         self.centers = {name: self._center(spec.center, name) for name in self.parameters if spec.center is not None}

@@ -10,12 +10,12 @@ from ..wrapped.layout import Layout
 Patterns = str | Sequence[str]
 
 
-def _exempting_word(layout: Layout, name: str) -> str | None:
-    """What a pattern must say to penalise a bias, or a parameter that its module lists as `unpenalised`."""
+def _exempting_word(layout: Layout, name: str, shared: bool) -> str | None:
+    """What a pattern must say to penalise a bias, or to put an `unshared` parameter under a `shared` strength."""
     owner, _, own = name.rpartition(".")
     if "bias" in own.split("_"):
         return "bias"
-    return own if own in getattr(type(layout.model.get_submodule(owner)), "unpenalised", ()) else None
+    return own if shared and own in getattr(type(layout.model.get_submodule(owner)), "unshared", ()) else None
 
 
 def as_list(patterns: Patterns) -> list[str]:
@@ -41,12 +41,12 @@ def matching(layout: Layout, patterns: Patterns) -> list[str]:
     return [name for name, parameter in layout.trained.items() if id(parameter) in chosen]
 
 
-def selected(layout: Layout, params: Patterns | None, exclude: Patterns | None) -> tuple[str, ...]:
+def selected(layout: Layout, params: Patterns | None, exclude: Patterns | None, shared: bool) -> tuple[str, ...]:
     """Biases are exempt unless a pattern in `params` says "bias", or `exclude` is empty."""
     names = list(layout.trained) if params is None else matching(layout, params)
     exempt = set(matching(layout, exclude or []))
     if exclude is None or exclude:
-        words = {name: word for name in names if (word := _exempting_word(layout, name))}
+        words = {name: word for name in names if (word := _exempting_word(layout, name, shared))}
         for word in set(words.values()):
             wanted = matching(layout, [pattern for pattern in as_list(params or []) if word in pattern])
             exempt |= {name for name in words if words[name] == word and name not in wanted}
