@@ -13,6 +13,11 @@ from torchreg.losses import SmoothHinge
 from torchreg.problem.products import lower_product, mirrored, product
 from torchreg.tuning.descent import descend
 
+HALVES = {
+    "useful": lambda parameters: parameters["weight"][:, :20].square().sum() / 2,
+    "noise": lambda parameters: parameters["weight"][:, 20:].square().sum() / 2,
+}
+
 
 def one_step_risk(kind, x, y, strength, weights):
     x, y = np.c_[x.numpy(), np.ones(len(x))], y.numpy()
@@ -81,15 +86,11 @@ def test_rows_without_curvature_can_be_left_out_of_the_dual(per, monkeypatch):
 def test_regularizers_are_balanced_alike_without_a_factorization():
     x, y = make("logistic", 400, 20, signal=3)
     x = torch.cat([x, torch.randn(400, 20, dtype=x.dtype)], 1)
-    parts = {
-        "useful": lambda parameters: parameters["weight"][:, :20].square().sum() / 2,
-        "noise": lambda parameters: parameters["weight"][:, 20:].square().sum() / 2,
-    }
-    held_out = wrap("logistic", 40, parts).fit((x, y), memory_limit=1000)
+    held_out = wrap("logistic", 40, HALVES).fit((x, y), memory_limit=1000)
     assert held_out.curvature.startswith("diagonal")
     assert held_out.strength[1] > 10 * held_out.strength[0]
-    there = wrap("logistic", 40, parts, strength=held_out.strength).fit((x, y), method="fixed")
-    assert there.risk < 1.01 * wrap("logistic", 40, parts).fit((x, y)).risk
+    there = wrap("logistic", 40, HALVES, strength=held_out.strength).fit((x, y), method="fixed")
+    assert there.risk < 1.01 * wrap("logistic", 40, HALVES).fit((x, y)).risk
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -115,7 +116,7 @@ def test_descent_finds_the_bottom_of_a_valley():
         seen.append((position - bottom) @ bend @ (position - bottom) / 2)
         return seen[-1], bend @ (position - bottom)
 
-    descend(objective, 2, 0.01)
+    descend(objective, np.zeros(2), 0.01)
     assert min(seen) < 0.05
     assert len(seen) < 15
 
@@ -150,3 +151,17 @@ def test_the_search_does_not_mine_the_rounding_error_of_an_interpolating_fit():
         x = x * torch.logspace(0, -5, 160)
         result = wrap("ridge", 160).fit((x, y))
         assert result.risk == pytest.approx(brute_force_risk("ridge", x, y, float(result.strength)), rel=1e-3)
+
+
+@pytest.mark.parametrize("shape", [(3000, 120), (300, 1300)], ids=["tall", "wide"])
+def test_a_common_factor_does_not_hide_the_signal_from_a_classifier(shape):
+    x, y = make("logistic", *shape, signal=10)
+    drowned = x + (1e4 if shape[0] > shape[1] else 300) * torch.randn(len(x), 1, dtype=x.dtype)
+    assert wrap("logistic", shape[1]).fit((drowned, y)).risk < 1.1 * wrap("logistic", shape[1]).fit((x, y)).risk
+
+
+def test_a_regularizer_without_a_slope_is_still_raised():
+    x = torch.randn(1000, 40, dtype=torch.float64)
+    y = x[:, :20].sum(1) / 2 + torch.randn(1000) / 2
+    strength = wrap("ridge", 40, HALVES).fit((x, y)).strength
+    assert strength[1] > 30 * strength[0]

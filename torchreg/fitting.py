@@ -17,14 +17,7 @@ from .problem.build import general_problem, head_problem, is_affine
 from .problem.example_loss import LossFunction
 from .problem.general import GeneralMap, TransformError
 from .problem.head import Head, find_head
-from .problem.hidden_units import (
-    EXTREME_SCALE,
-    STANDARD_OFFSET,
-    STANDARD_SCALE,
-    has_collapsed,
-    has_hidden_units,
-    scale_and_offset,
-)
+from .problem.hidden_units import has_collapsed, has_hidden_units, scale_of
 from .problem.links import Link, canonical
 from .problem.problem import Problem
 from .problem.sharded import pooled, sharded_problem
@@ -121,10 +114,10 @@ def solve(job: Job) -> Outcome:
 
 def _fit_hidden_units(job: Job, problem: Problem) -> Outcome:
     """Newton's method is local, so where it would lose its way, stochastic training goes first."""
-    scale, offset = scale_and_offset(job.batches)
-    if scale > EXTREME_SCALE:
+    scale = scale_of(job.batches)
+    if scale.is_extreme and job.method == "auto":
         return fit_network(job)
-    found = _fit_exactly(job, problem) if scale <= STANDARD_SCALE and offset <= STANDARD_OFFSET else None
+    found = _fit_exactly(job, problem) if scale.is_standard else None
     if found is not None and (job.method == "fixed" or not has_collapsed(found.theta, problem, job.penalties)):
         return found
     trained = fit_network(replace(job, reporter=Reporter(progress=False)))

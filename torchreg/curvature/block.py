@@ -8,6 +8,7 @@ from torch import Tensor
 
 class Block:
     name: str
+    hessian = "exact Hessian"
 
     def solve(self, right: Tensor) -> Tensor:
         """A^-1 times a (D, k) matrix."""

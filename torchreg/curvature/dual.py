@@ -197,7 +197,7 @@ class DualBlock(Block):
 
 
 class ThinnedBlock(DualBlock):
-    name = "dual on the rows with curvature"
+    hessian = "Hessian of the rows with curvature"
     inner: Thinned
 
     def leverage(self) -> Tensor:

@@ -46,7 +46,7 @@ class Outputs(Curvature):
         assert isinstance(point.design, SharedDesign)
         self.blocks, self.point, self.weights, self.term, self.design = blocks, point, weights, term, point.design
         exact = point.problem.losses.family.separable
-        self.name = f"{blocks[0].name}, {'exact Hessian' if exact else 'one block per class'}"
+        self.name = f"{blocks[0].name}, {blocks[0].hessian if exact else 'one block per class'}"
 
     def solve(self, vector: Tensor) -> Tensor:
         right = vector[self.design.index].T

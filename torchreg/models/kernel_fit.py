@@ -119,7 +119,8 @@ class KernelFit:
         self._require(top)
         rung, *higher = [rung for rung in LADDER if rung < SEARCHED_SHARE * top] + [top]
         best = self._quietly(kernel, scale, rung, None)
-        best = self._best_width(kernel, scale, rung, best, 0.55, best.risk_error * (rung < top))
+        is_cramped = rung < top and 2 * len(best.centres) > rung  # a kernel of low rank gains nothing from more centres
+        best = self._best_width(kernel, scale, rung, best, 0.55, best.risk_error * is_cramped)
         for rung in higher:
             before, best = best, self._quietly(kernel, best.width, rung, best.guess)
             gain = before.risk - best.risk

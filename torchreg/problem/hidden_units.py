@@ -4,6 +4,8 @@ Those weights suit standardised data: on any other, the units saturate or the pe
 whose weights are all zero has no gradient, so no later fit revives it.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -13,7 +15,7 @@ from ..regularizers.penalties import Penalties
 from .problem import Problem
 
 STANDARD_SCALE, STANDARD_OFFSET = 3.0, 1.5
-EXTREME_SCALE = 30.0  # one strength then leaves a whole layer free, and the exact minimum overfits
+EXTREME_SCALE = 500.0
 COLLAPSED = 1e-3  # of the initial weights' size
 
 
@@ -22,16 +24,31 @@ def has_hidden_units(problem: Problem) -> bool:
     return problem.groups is None and sum(len(shape) > 1 for shape in problem.layout.shapes.values()) > 1
 
 
-def scale_and_offset(batches: Batches) -> tuple[float, float]:
-    """The factor by which the inputs' or targets' spread differs from 1, and their mean in units of that spread."""
-    data, scale, offset = batches.joined(), 1.0, 0.0
+class Scale(NamedTuple):
+    """Of the floating-point inputs and targets."""
+
+    factor: float  # by which their spread differs from 1
+    offset: float  # their mean, in units of that spread
+
+    @property
+    def is_standard(self) -> bool:
+        return self.factor <= STANDARD_SCALE and self.offset <= STANDARD_OFFSET
+
+    @property
+    def is_extreme(self) -> bool:
+        """One strength then leaves a whole layer free, so that there is no sharp minimum for Newton's method."""
+        return self.factor > EXTREME_SCALE
+
+
+def scale_of(batches: Batches) -> Scale:
+    data, factor, offset = batches.joined(), 1.0, 0.0
     for tensor in leaves((data.args, data.kwargs, data.targets)):
         if tensor.is_floating_point() and tensor.ndim:
             spread, mean = torch.std_mean(tensor.to_dense().reshape(len(tensor), -1).double(), 0, correction=0)
             if spread.any():
-                scale = max(scale, float(spread.max()), 1 / float(spread[spread > 0].median()))
+                factor = max(factor, float(spread.max()), 1 / float(spread[spread > 0].median()))
                 offset = max(offset, float(mean.abs().max() / spread.max()))
-    return scale, offset
+    return Scale(factor, offset)
 
 
 def has_collapsed(theta: Tensor, problem: Problem, penalties: Penalties) -> bool:

@@ -15,17 +15,22 @@ AUDITED = 4
 # Of the risk. Class blocks hold each class's output where the data only holds a difference of two, which flatters
 # a fit that nearly separates the classes.
 LEAST_TRAINING_SHARE = 0.4
+BLOWN_UP = 1e4  # the optimism, in median losses
 MOST_ERROR = 0.4  # of the risk
 MOST_READING_ERROR = 0.01  # a penalty that reads the data has a flat score, whose minimum small errors move far
 
 
-def blocks_flatter(trial: Trial, scorer: OneStep) -> bool:
-    return scorer.form.rough and trial.training_loss < LEAST_TRAINING_SHARE * trial.risk
+def is_plainly_off(trial: Trial, scorer: OneStep) -> bool:
+    """What shows without a refit: class blocks near separation, or a non-linear model's step that has blown up."""
+    if scorer.form.rough:
+        return trial.training_loss < LEAST_TRAINING_SHARE * trial.risk
+    median = float(trial.left_out.values.abs().median())
+    return not trial.point.problem.map.affine and trial.risk - trial.training_loss > BLOWN_UP * median > 0
 
 
 def one_step_holds(trial: Trial, scorer: OneStep) -> bool:
     """If the steps are long, really refit without the examples that they say matter most, and compare."""
-    if blocks_flatter(trial, scorer):
+    if is_plainly_off(trial, scorer):
         return False
     point, problem, term = trial.point, trial.point.problem, scorer.penalties.term(trial.strengths)
     change = (trial.left_out.curvature / point.curvature).log().abs().nan_to_num(0, 30)

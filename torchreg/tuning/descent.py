@@ -9,14 +9,14 @@ from .line import LONGEST_STEP
 MOST_EVALUATIONS = 25
 
 
-def descend(objective: Callable[[np.ndarray], tuple[float, np.ndarray]], size: int, gain: float) -> None:
-    """BFGS from zero, until a step promises less than `gain`. The caller keeps the best point that it was asked for.
+def descend(objective: Callable[[np.ndarray], tuple[float, np.ndarray]], position: np.ndarray, gain: float) -> None:
+    """BFGS, until a step promises less than `gain`. The caller keeps the best point that it was asked for.
 
     Steps are capped and never searched along: a line search leaps far in the flat directions, and chases noise.
     """
     from scipy.optimize import BFGS
 
-    position, reach = np.zeros(size), 1.0
+    size, reach = len(position), 1.0
     value, slope = objective(position)
     # In log strength a score's bend is about as large as its slope.
     hessian = BFGS("damp_update", init_scale=(unit := float(np.linalg.norm(slope))))

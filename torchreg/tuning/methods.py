@@ -15,7 +15,7 @@ from ..regularizers.penalties import Penalties, Strengths
 from ..regularizers.terms import Term
 from ..report import Reporter
 from ..result import CurvePoint, Result, Status, Terms
-from .audit import blocks_flatter, one_step_holds
+from .audit import is_plainly_off, one_step_holds
 from .scorers import Folds, OneStep, Scorer, Trial
 from .search import Search
 from .start import starting_strengths
@@ -106,7 +106,7 @@ def fixed(problem: Problem, penalties: Penalties, strengths: Strengths, reporter
     used = penalties.scaled(starting_strengths(start, penalties)[0], 1e-9) if limiting else strengths
     search = Search(choose_scorer(start, penalties, used, limit, once=True), penalties, start, reporter)
     trial = search.evaluate(used, None)
-    if isinstance(search.scorer, OneStep) and blocks_flatter(trial, search.scorer):
+    if isinstance(search.scorer, OneStep) and is_plainly_off(trial, search.scorer):
         surer = next(_surer_than(search.scorer, start, penalties, penalties.term(used), limit))
         search = Search(surer, penalties, start, reporter)
         trial = search.evaluate(used, trial)

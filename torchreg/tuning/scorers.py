@@ -167,12 +167,11 @@ class Folds(Scorer):
     def __call__(self, strengths: Strengths, near: Trial | None, scan: bool = False) -> Trial:
         problem, whole = self.start.problem, self.penalties.term(strengths)
         outputs, converged, training = self.start.outputs.clone(), True, []
+        fits = list(near.fold_fits if near is not None and near.fold_fits else self.points)
         for fold, (held, form) in enumerate(zip(self.held, self.forms, strict=True)):
-            term, point = whole.on_rows((~held).double()), self.points[fold]
-            if near is not None and len(self.held) == 1:
-                point = self._without(near.point, held)
-            point, fitted = refit(point, term, form, FOLD_TOLERANCE)
-            self.points[fold], converged = point, converged and fitted
+            term = whole.on_rows((~held).double())
+            point, fitted = refit(fits[fold], term, form, FOLD_TOLERANCE)
+            fits[fold], converged = point, converged and fitted
             outputs[held] = point.outputs[held]
             training.append(point.values.sum() / (~held).sum())
         left_out = Point(problem, point.theta, outputs)
@@ -180,8 +179,9 @@ class Folds(Scorer):
         risk, error, training_loss = summarise(left_out.values[self.scored], torch.stack(training).mean(), groups)
         fit = Point(problem, point.theta, point.outputs)
         curvature = form(point, term, Purpose.STEP)
-        fits = tuple(self.points)
-        return Trial(strengths, fit, curvature, left_out, converged, risk, error, training_loss, self.scored, fits)
+        return Trial(
+            strengths, fit, curvature, left_out, converged, risk, error, training_loss, self.scored, tuple(fits)
+        )
 
     def slope(self, trial: Trial, entry: int) -> float:
         """Each fold's fit moves by -A^-1 R', so one solve per fold serves every regularizer, with no refit."""

@@ -17,12 +17,14 @@ from ..result import CurvePoint, Status, Step
 from .descent import descend
 from .line import LONGEST_STEP, Precision, minimise
 from .ray import Ray
-from .scan import WIDEST, scan
+from .scan import BELOW, WIDEST, scan
 from .scorers import Scorer, Trial
 
 MOST_RESHAPES, RESHAPED = 15, 0.03  # steps, and the change in the fit (in standard errors) that ends them
 DAMPING = 0.7  # all groups move at once, and correlated ones would overshoot
 POOLED_ROWS = 5  # each output's own noise level starts from so many rows of the common one
+MOST_LABEL_NOISE = 2.0
+MOST_DESCENTS, LEAP = 4, 4.0
 BALANCED = 0.05  # nats
 NEAR_STEP, SCANNED_STEP = 0.7, 0.3  # in log strength
 BALANCE_WIDTH = 3.0  # of the Gaussian pull between the log strengths of a dict's regularizers
@@ -66,7 +68,8 @@ class Search:
         else:
             status = ray.follow(found, exact, costly, spread or ())
         if status is None:
-            bounds = (min(spread or [0]) - WIDEST, math.log(first.point.problem.n) + WIDEST)
+            lowest = min(spread or [0]) - WIDEST - (0 if exact else BELOW)  # a rough scan may end above the dip
+            bounds = (lowest, math.log(first.point.problem.n) + WIDEST)
             status = minimise(ray.evaluate, ray.seen, SCANNED_STEP if found else NEAR_STEP, bounds, ray.precision)
         size = float(self.penalties.items[0].summary(strengths[0]))
         curve = {at: CurvePoint(size * math.exp(at), *rest) for at, *rest in reversed(ray.points)}
@@ -96,21 +99,37 @@ class Search:
         log scales is added so that many of them cannot chase its noise.
         """
         strengths, entries = trial.strengths, self.penalties.entries
-        nats = trial.point.problem.n / trial.dispersion
-        level, best, lowest = trial.risk, trial, 0.0
+        is_log_loss = isinstance(trial.point.problem.losses.family, Logistic | Softmax)
+        # An overconfident start would overstate the noise of labels, and with it the pull.
+        nats = trial.point.problem.n / min(trial.dispersion, MOST_LABEL_NOISE if is_log_loss else math.inf)
+        level, best, lowest, best_at = trial.risk, trial, 0.0, np.zeros(entries)
+
+        def value_at(positions: np.ndarray) -> float:
+            nonlocal trial, best, lowest, best_at
+            if np.array_equal(positions, best_at):
+                trial = best
+                return lowest
+            trial = self.evaluate(self.penalties.scaled(strengths, np.exp(positions).tolist()), best)
+            value = nats * (trial.risk - level) + float(np.var(positions)) * entries / (2 * BALANCE_WIDTH**2)
+            if value < lowest:
+                best, lowest, best_at = trial, value, positions
+            return value
 
         def objective(positions: np.ndarray) -> tuple[float, np.ndarray]:
-            nonlocal trial, best, lowest
-            if positions.any():
-                trial = self.evaluate(self.penalties.scaled(strengths, np.exp(positions).tolist()), trial)
-            pull = (positions - positions.mean()) / BALANCE_WIDTH
-            value = nats * (trial.risk - level) + float(pull @ pull) / 2
-            if value < lowest:
-                best, lowest = trial, value
+            value = value_at(positions)
             slopes = np.array([self.scorer.slope(trial, entry) for entry in range(entries)])
-            return value, nats * slopes + pull / BALANCE_WIDTH
+            return value, nats * slopes + (positions - positions.mean()) / BALANCE_WIDTH**2
 
-        descend(objective, entries, BALANCED)
+        # One that is far too weak has no slope, so each is also tried much stronger. Among several likelihoods
+        # one may have a dip of its own, which only shows when the others give way.
+        leaps = np.eye(entries)
+        if entries > 2 and not self.penalties.term(strengths).quadratic:
+            leaps = 1.25 * (leaps - 1 / entries)
+        for _ in range(MOST_DESCENTS):
+            descend(objective, best_at, BALANCED)
+            bottom, there = lowest, best_at
+            if min(value_at(there + leap) for leap in LEAP * leaps) > bottom - BALANCED:
+                break
         return best
 
     def _evidence_step(self, trial: Trial) -> float:
