@@ -49,7 +49,7 @@ class Ray:
             self.evaluate(found.best)
         trial, gain = self._latest, self.precision.gain
         # A scan from the scale of the largest features does not reach the dip of far smaller ones.
-        reached = found.bounds[0] + BELOW / 2 if exact else self._best_at - UNSCANNED
+        reached = found.bounds[0] + BELOW / 2 if exact else min(self._best_at, found.best) - UNSCANNED
         if self.probe(position for position in spread if position < reached):
             return None
         miss = abs(trial.risk - found.predicted)
