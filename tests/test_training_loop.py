@@ -11,7 +11,7 @@ from architectures import mlp, noisy_curve
 from sklearn.linear_model import BayesianRidge
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, SubsetRandomSampler, TensorDataset
+from torch.utils.data import DataLoader, Dataset, SubsetRandomSampler, TensorDataset, default_collate
 from torch.utils.tensorboard import SummaryWriter
 
 import torchreg
@@ -185,3 +185,27 @@ def test_weights_still_at_their_center_teach_nothing():
     reg = torchreg.Regularized(model, nn.MSELoss(), torchreg.L2(center=model))
     reg.update(noisy_curve(50))
     assert reg.strength is None
+
+
+class Jittered:
+    """Neither a DataLoader nor a Dataset."""
+
+    def __init__(self, x, y):
+        self.batches = list(zip(x.split(50), y.split(50), strict=True))
+
+    def __iter__(self):
+        return ((x + torch.randn_like(x), y) for x, y in self.batches)
+
+
+def test_augmentation_is_noticed_in_any_stream_of_fixed_order():
+    def jittered(examples):
+        x, y = default_collate(examples)
+        return x + torch.randn_like(x), y
+
+    data, reg = noisy_curve(300), torchreg.Regularized(mlp(), nn.MSELoss(), strength=3.0)
+    loader = DataLoader(TensorDataset(*data), 50, collate_fn=jittered)
+    reg.fit(loader, method="fixed")
+    forms = Jittered(*data), loader, list(Jittered(*data))
+    stream, indexed, one_draw = (-copy.deepcopy(reg).update(form).terms.variance_reduction for form in forms)
+    assert stream < 0.5 * one_draw
+    assert 0.4 < stream / indexed < 2.5

@@ -24,9 +24,15 @@ from .gram import Rows
 from .prior import Prior
 from .sample import Sample
 
-LEAST_SHARE = 0.5  # of the balancing strength that is used, however much training regularizes by itself
+LEAST_SHARE = 0.9  # of the balancing strength that is used, however much training regularizes by itself
 LEAST_COMMON = 0.05  # of an example's gradient that is taken to survive augmentation
 JITTER = 1e-5  # on the Gram matrix's diagonal, above the rounding of float32 products
+MOST_DISPERSION = 4.0  # times that of a constant prediction
+TIMID, MOST_SHARPENING, TIMID_POWER = (
+    1.3,
+    3.0,
+    3,
+)  # left-out outputs that should be over TIMID times larger cut the strength
 SHAPE_PROBES, MOST_PASSES = 4, 32
 
 
@@ -39,6 +45,7 @@ class Reading:
     risk_error: float
     training_loss: float
     terms: Terms
+    unexplained: float = 1.0  # the training loss, as a share of a constant prediction's
 
 
 class SampledLoss(ExampleLoss):
@@ -78,21 +85,28 @@ def read(rows: Rows, sample: Sample, loss: SampledLoss, prior: Prior, active: bo
         leverage, odds = common * leverage, common * odds / (1 + (1 - common) * odds)
     left_out = outputs + (odds / curvature)[:, None] * gradient
     values = losses.values(left_out)
-    squares = losses.gradient(left_out).square().sum()
-    dispersion = float(squares / _trace(losses, left_out).sum().maximum(_secant(losses, squares, values.mean())))
+    dispersion = _dispersion(losses, left_out)
     if not 0 < dispersion < math.inf:  # the steps were so long that the loss overflowed or lost its curvature
         dispersion = float(gradient.square().sum() / curvature.sum()) * (1 + float(odds.mean())) ** 2
+    # Steps from a network that nearly interpolates overshoot, but noise cannot far exceed what a constant leaves.
+    constant = outputs.mean(0).expand_as(outputs)
+    ceiling = MOST_DISPERSION * _dispersion(losses, constant)
+    dispersion = ceiling if 0 < ceiling < dispersion else dispersion
 
     freedom = float(leverage.sum()) * rows_per_draw
     overfit, restraint = dispersion * freedom, total * prior.size / degree
     # The factor on the whole regularization, of which the penalty supplies its present share.
     factor = total * overfit / restraint * max(1 / total if active else 0, LEAST_SHARE)
+    # Where the classes nearly separate, the evidence asks for a strength that leaves the predictions too timid.
+    factor /= max(1, _sharpening(losses, left_out) / TIMID) ** TIMID_POWER
     wanted: Strengths = penalties.scaled(strengths, factor)
     if active and len(penalties.pack(strengths)) > 1:
         noise = inverse_root @ seeded_normal((m, SHAPE_PROBES), 0, outputs.device) * root[:, None]
         wanted = _reshaped(wanted, prior, rows, [direction * column[:, None] for column in noise.T])
     risk, risk_error = float(values.mean().nan_to_num(math.inf, math.inf)), float(values.std()) / math.sqrt(m)
-    return Reading(wanted, factor, freedom, risk, risk_error, training_loss, Terms(restraint / n, -overfit / n, 0.0))
+    unexplained = float(training_loss / losses.values(constant).mean()) if training_loss >= 0 else 1.0
+    terms = Terms(restraint / n, -overfit / n, 0.0)
+    return Reading(wanted, factor, freedom, risk, risk_error, training_loss, terms, unexplained)
 
 
 def _steepest(losses: Losses, outputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -107,6 +121,19 @@ def _steepest(losses: Losses, outputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             "the loss of a prediction as loss=."
         )
     return gradient, direction, curvature.clamp(min=max(1e-9 * float(curvature.abs().mean()), 1e-100))
+
+
+def _dispersion(losses: Losses, outputs: Tensor) -> float:
+    squares = losses.gradient(outputs).square().sum()
+    least = _secant(losses, squares, losses.values(outputs).mean())
+    return float(squares / _trace(losses, outputs).sum().maximum(least))
+
+
+def _sharpening(losses: Losses, left_out: Tensor) -> float:
+    """The factor on the left-out outputs that would lower their loss most, by a secant step."""
+    spread = left_out - left_out.mean(0)
+    here, there = (float((losses.gradient(at) * spread).sum()) for at in (left_out, left_out + spread))
+    return min(1 + here / (here - there), MOST_SHARPENING) if there > here else 1.0
 
 
 def _secant(losses: Losses, squared_slopes: Tensor, values: Tensor) -> Tensor:

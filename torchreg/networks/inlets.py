@@ -16,7 +16,7 @@ from .units import Unit
 
 LARGE = 3.0  # a standard deviation above this is rescaled
 SMALL, SMALL_ALONE = 0.5, 0.1  # so is a range below this: of most columns, and of one among larger ones
-OFF_CENTRE = 0.6  # the columns' root mean square offset, in their units, from which it is taken out
+OFF_CENTRE = 0.25  # the columns' root mean square offset, in their units, from which it is taken out
 REACH = 10.0
 
 

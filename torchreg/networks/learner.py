@@ -21,8 +21,10 @@ from .prior import Prior
 from .sample import Source
 from .units import Evenness, Units, evenness
 
-FEWEST_ROWS, USUAL_ROWS, MOST_ROWS = 16, 256, 1024
-EXAMPLES_PER_ROW = 32  # so that a reading costs a small part of an epoch
+FEWEST_ROWS, USUAL_ROWS, MOST_ROWS = 16, 160, 1024
+ROWS_PER_ROOT = 5  # of n; leverages are extrapolated from the sample, so it grows with the data
+LATE, LATE_GROWTH = 10, 1.6  # from this call on, readings are far apart and can afford more rows
+LAST_GROWTH = 2.4  # for the reported reading, whose errors no later one averages out
 OUTPUT_COPIES = 12  # of the (rows, outputs) float64 matrix that a reading holds at once
 RISE, FALL = 3.0, 4.0  # the longest steps; a strength that comes too early does more harm than one that comes late
 DAMPING = 0.7  # a stronger penalty lowers the strength that is wanted, so the full step overshoots
@@ -56,17 +58,21 @@ class Learner:
         self.optimism = 0.0  # at the latest reading
         self.chunk = max(2, int(limit / 4 / activations))
         fitting = int(limit / 2 / (inputs + OUTPUT_COPIES * outputs + min(activations, 8 * self.layout.size)))
-        useful = min(max(self.source.n // EXAMPLES_PER_ROW, USUAL_ROWS), MOST_ROWS)
-        self.rows = min(ranks.gathered(max(FEWEST_ROWS, min(useful, fitting)), self.layout.device))
+        self._most_rows = min(ranks.gathered(max(FEWEST_ROWS, min(fitting, MOST_ROWS)), self.layout.device))
 
-    def learn(self, strengths: Strengths | None, seed: int) -> Lesson:
+    def rows(self, growth: float = 1.0) -> int:
+        """The size of a sample."""
+        return min(round(growth * max(USUAL_ROWS, ROWS_PER_ROOT * self.source.n**0.5)), self._most_rows)
+
+    def learn(self, strengths: Strengths | None, call: int, growth: float | None = None) -> Lesson:
         """`strengths` are those that training has used, if any. Nothing about the model changes."""
+        rows = self.rows(growth or (LATE_GROWTH if call >= LATE else 1))
         active = strengths is not None and bool(self.penalties.pack(strengths).any())
         even = evenness(self.penalties, self.units)
         current = even.strengths
         if active and strengths is not None:
             current = [strength if strength.ndim == 2 else strength.clamp(min=RANGE[0]) for strength in strengths]
-        reading = self._read(current, even, active, seed)
+        reading = self._read(current, even, active, rows, call)
         learned = [_stepped(now, wanted, active) for now, wanted in zip(current, reading.wanted, strict=True)]
         self.optimism = ranks.gathered(reading.risk - reading.training_loss, self.layout.device)[0]
         ranks.copy_from_first(learned)  # batch statistics and rounding differ between ranks
@@ -76,11 +82,11 @@ class Learner:
     def rows_of(self, batch: Batch) -> Rows:
         return Rows(self.layout, batch, self.chunk, self.limit / 4, self._link)
 
-    def _read(self, strengths: Strengths, even: Evenness, active: bool, seed: int) -> Reading:
+    def _read(self, strengths: Strengths, even: Evenness, active: bool, rows: int, seed: int) -> Reading:
         model, device = self.layout.model, self.layout.device
         with full_precision(device), modes_kept(model), random_state_kept(device, self.batches.source):
             model.eval()
-            sample = self.source.draw(self.rows, seed)
+            sample = self.source.draw(rows, seed)
             return read(
                 self.rows_of(sample.batch), sample, self.sampled_loss, Prior(self.penalties, strengths, even), active
             )

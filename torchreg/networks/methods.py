@@ -12,7 +12,7 @@ from ..result import Result, Status, Step
 from ..tuning.methods import Outcome
 from ..wrapped.guard import Snapshot, gradients_kept
 from .balance import Reading
-from .learner import Learner
+from .learner import LAST_GROWTH, Learner
 from .start import standardised
 from .training import Training
 
@@ -25,10 +25,11 @@ Learn = Callable[[Strengths | None], Strengths]
 
 PILOT_FRACTIONS = (0.1,) * 5
 GROWTH = 0.4  # each round at a constant rate is this share of all the rounds before it
-FLAT, FLAT_OVERFIT = 0.02, 0.7  # a fall in the loss that ends the rounds, as shares of it and of the optimism
-EXPLAINED = 0.05  # of the first epoch's loss
-FEWEST_EPOCHS, MOST_EPOCHS = 6, 200
-FEWEST_COOLING_STEPS, MOST_HALVINGS = 200, 6
+FLAT = 0.02  # a fall in the loss that ends the rounds, as a share of it
+FLAT_OVERFIT, FLAT_PER_EPOCH = 0.3, 0.035  # and of the optimism: a share that grows, as doubling the run gets dearer
+EXPLAINED, VANISHED = 0.05, 1e-4  # of the first epoch's loss
+FEWEST_STEPS, FEWEST_EPOCHS, MOST_EPOCHS = 140, 6, 200
+FEWEST_COOLING_STEPS, MOST_HALVINGS = 120, 4
 COOLING = (0.0, 0.2, 0.4, 1.0)  # phases of the cosine, between which the strength is corrected
 RETRIES, RETRY_CUT = 4, 5.0
 BALANCED = 10.0  # a strength further than this factor from the balance has not converged
@@ -78,7 +79,8 @@ def _own_training(training: Training, given: Strengths | None, learn: Learn) -> 
         length = max(1, round(GROWTH * epochs))
         losses.append(training.run(strengths, length))
         strengths, epochs = learn(strengths), epochs + length
-        flat = epochs >= FEWEST_EPOCHS and _is_flat(losses, training.learner.optimism)
+        long_enough = epochs >= FEWEST_EPOCHS and training.steps >= FEWEST_STEPS
+        flat = long_enough and _is_flat(losses, training.learner.optimism, epochs)
     # The less noise there is, the further the loss falls, and the more a longer run gains.
     halvings = math.log2(losses[0] / losses[-1]) if losses[0] > losses[-1] > 0 else 0
     cooling = max(epochs / 2, FEWEST_COOLING_STEPS * min(max(1, halvings - 1), MOST_HALVINGS) / training.epoch)
@@ -88,12 +90,14 @@ def _own_training(training: Training, given: Strengths | None, learn: Learn) -> 
     return strengths, flat
 
 
-def _is_flat(losses: list[float], optimism: float) -> bool:
+def _is_flat(losses: list[float], optimism: float, epochs: int) -> bool:
     """Whether the last two rounds, which doubled the run, gained too little to go on."""
     # Once a network overfits, or has explained nearly everything, a lower training loss gains little on new data.
     loss = abs(losses[-1])
     futile = loss if loss < EXPLAINED * losses[0] else min(optimism, loss)
-    return losses[-3] - losses[-1] <= FLAT * loss + FLAT_OVERFIT * futile
+    if loss < VANISHED * losses[0]:
+        return True
+    return losses[-3] - losses[-1] <= FLAT * loss + min(max(FLAT_OVERFIT, FLAT_PER_EPOCH * epochs), 1) * futile
 
 
 def _first_epoch(training: Training, strengths: Strengths | None) -> float:
@@ -114,7 +118,7 @@ def _first_epoch(training: Training, strengths: Strengths | None) -> float:
 
 def _result(job: "Job", learner: Learner, strengths: Strengths, settled: bool) -> Result:
     penalties = job.penalties
-    reading = learner.learn(strengths, len(job.reporter.steps)).reading
+    reading = learner.learn(strengths, len(job.reporter.steps), LAST_GROWTH).reading
     shown = [strength.to(penalties.dtype) for strength in strengths]
     step = Step(penalties.public(shown), reading.risk, reading.training_loss, reading.terms)
     job.reporter.step(step, penalties.by_name(shown))
@@ -134,11 +138,13 @@ def _result(job: "Job", learner: Learner, strengths: Strengths, settled: bool) -
         method=job.method,
         path="network",
         curvature="Gauss-Newton, as a Gram matrix",
-        score=f"one-step leave-one-out on {min(learner.rows, learner.source.n)} examples",
+        score=f"one-step leave-one-out on {min(learner.rows(LAST_GROWTH), learner.source.n)} examples",
     )
 
 
 def _status(reading: Reading) -> Status:
     if reading.effective_parameters < 0.5:
         return Status.AT_INFINITY
+    if reading.factor < 1 / BALANCED and reading.unexplained < EXPLAINED:
+        return Status.AT_ZERO  # as on data without noise
     return Status.CONVERGED if 1 / BALANCED <= reading.factor <= BALANCED else Status.NOT_CONVERGED

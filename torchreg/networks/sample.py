@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
 
 from .. import ranks
 from ..data.batches import Batch, Batches
 from ..data.tensors import join_rows, leaves, map_arrays
 from ..errors import InputError
+
+TELLING_ROWS = 64  # no shuffle leaves this many targets in place
 
 
 class Sample(NamedTuple):
@@ -29,6 +31,10 @@ class Source:
         loader: Any = batches.source
         indexed = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
         self.loader = loader if indexed and loader.batch_sampler is not None else None
+        plain = (
+            self.loader is not None and type(loader.dataset) is TensorDataset and loader.collate_fn is default_collate
+        )
+        self._tensors = loader.dataset if plain else None  # whose rows can be taken all at once
         self.keys: list[Any] = []  # the sampler's, so that rows which it leaves out are never read
         if self.loader is not None:
             self.keys = sorted(chain.from_iterable(self.loader.batch_sampler))
@@ -39,16 +45,30 @@ class Source:
 
     @cached_property
     def augments(self) -> bool:
-        return any(ranks.gathered(self.batches.augments, self.device))
+        own = self._stream_augments() if self.loader is None else self._tensors is None and self.batches.augments
+        return any(ranks.gathered(own, self.device))
+
+    def _stream_augments(self) -> bool:
+        """Whether two passes begin with other inputs for the same targets. A shuffled stream cannot be told."""
+        if self.batches.whole is not None or isinstance(self.batches.source, list):
+            return False
+        first, second = (self._beginning() for _ in range(2))
+        targets = leaves(first.targets)
+        varied = any((part != part[:1]).any() for part in targets if part.ndim)
+        return varied and _equal(targets, leaves(second.targets)) and not _equal(leaves(first), leaves(second))
+
+    def _beginning(self) -> Batch:
+        parts: list[Batch] = []
+        for batch in self.batches:
+            parts.append(batch)
+            if sum(part.size for part in parts) >= TELLING_ROWS:
+                break
+        return join_commonest_shape(parts)
 
     def draw(self, rows: int, seed: int) -> Sample:
         copies = 2 if self.augments else 1
         chosen = self.own(shuffled(self.n, seed)[: rows // copies].sort().values)
-        parts = [self.read(chosen.repeat(copies))] if len(chosen) else []
-        if self.augments and parts:
-            parts = [
-                [batch.rows(half) for batch in parts[0]] for half in (slice(len(chosen)), slice(len(chosen), None))
-            ]
+        parts = [self.read(chosen) for _ in range(copies)] if len(chosen) else []
         by_rank = ranks.gathered(parts, self.device)
         in_order = [batch for copy in range(copies) for parts in by_rank if parts for batch in parts[copy]]
         batch = map_arrays(Tensor.to_dense, join_commonest_shape(in_order))  # sparse rows have few derivatives
@@ -61,14 +81,20 @@ class Source:
 
     def read(self, positions: Tensor) -> list[Batch]:
         if self.loader is not None:
-            examples = [self.loader.dataset[self.keys[position]] for position in positions.tolist()]
-            return [self.batches.convert(self.loader.collate_fn(examples))]
+            keys = [self.keys[position] for position in positions.tolist()]
+            if self._tensors is not None:
+                return [self.batches.convert(list(self._tensors[torch.tensor(keys, device="cpu")]))]
+            return [self.batches.convert(self.loader.collate_fn([self.loader.dataset[key] for key in keys]))]
         parts, start = [], 0
         for batch in self.batches:
             inside = positions[(positions >= start) & (positions < start + batch.size)] - start
             parts += [batch.rows(inside.to(self.device))] if len(inside) else []
             start += batch.size
         return parts
+
+
+def _equal(first: list[Tensor], second: list[Tensor]) -> bool:
+    return all(one.is_sparse or one.equal(other) for one, other in zip(first, second, strict=True))
 
 
 def shuffled(n: int, seed: int) -> Tensor:

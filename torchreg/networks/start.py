@@ -18,7 +18,7 @@ from ..wrapped.guard import Snapshot
 from .calls import Affine, affine_layers, trace_calls
 from .gauge import follow, linked_runs, rescale, rescale_units, share
 from .inlets import Inlet, describe, find_inlets
-from .learner import Learner
+from .learner import LAST_GROWTH, Learner
 from .outlet import intercept_shift, target_unit
 
 TRAINED = 0.1  # weights are kept as they are if their loss is lower by this share than that of adapted ones
@@ -40,7 +40,7 @@ def standardised(learner: Learner) -> Iterator[bool]:
 class _Start:
     def __init__(self, learner: Learner) -> None:
         self.layout, penalties = learner.layout, learner.penalties
-        self.rows = learner.rows_of(learner.source.draw(learner.rows, 0).batch)
+        self.rows = learner.rows_of(learner.source.draw(learner.rows(LAST_GROWTH), 0).batch)
         batch, output = self.rows.batch, self.rows.output()
         self.losses = bind_loss(learner.sampled_loss, output, batch.targets, batch.weights, batch.size)
         self.probe = learner.rows_of(batch.rows(slice(PROBE_ROWS)))

@@ -19,10 +19,11 @@ from .sample import join_commonest_shape, shuffled
 from .step_penalty import step_penalty
 
 RATE = 0.08  # Adam's step is this over the root of a layer's inputs, so that wide layers move their outputs no faster
-NARROW = 64  # inputs; narrower layers get no longer steps
+NARROW = 32  # inputs; narrower layers get no longer steps
 EPSILON = 1e-8  # Adam's, for a loss of size 1
+BETAS = (0.9, 0.99)  # the gradients shrink fast on clean data, and the steps must not shrink with them
 WARM_UP = 10  # steps
-BATCH_SCALE, LARGEST_BATCH = 2, 512  # a minibatch has sqrt(BATCH_SCALE * n) examples
+BATCH_SCALE, LARGEST_BATCH = 6, 512  # a minibatch has sqrt(BATCH_SCALE * n) examples
 
 
 class Training:
@@ -50,7 +51,9 @@ class Training:
             width = math.prod(parameter.shape[1:])
             by_width.setdefault(max(width, NARROW), []).append(parameter)
         groups = [{"params": parameters, "width": width} for width, parameters in by_width.items()]
-        self.optimizer = torch.optim.Adam(groups, eps=self.epsilon, fused=self.layout.device.type in ("cpu", "cuda"))
+        self.optimizer = torch.optim.Adam(
+            groups, betas=BETAS, eps=self.epsilon, fused=self.layout.device.type in ("cpu", "cuda")
+        )
         self.steps = 0
 
     def run(self, strengths: Strengths | None, epochs: int, phases: tuple[float, float] = (0, 0)) -> float:
