@@ -149,6 +149,18 @@ def test_a_scale_that_no_layer_can_take_up_does_not_report_success():
     assert reg.fit((1e6 * TRAIN[0], TRAIN[1])).status is Status.NOT_CONVERGED
 
 
+@pytest.mark.parametrize(
+    ("finish", "scale", "offset"),
+    [(lambda f: 1000 * f + 5000, 1000, 5000), (lambda f: f.sigmoid(), 0.08, 0.45), (lambda f: f.abs(), 1000, 5000)],
+)
+def test_a_model_that_transforms_its_last_layers_output(finish, scale, offset):
+    model = mlp()
+    model.register_forward_hook(lambda _, __, output: finish(output))
+    result = torchreg.Regularized(model, nn.MSELoss()).fit((TRAIN[0], scale * TRAIN[1] + offset))
+    assert result.status is Status.CONVERGED
+    assert F.mse_loss((model(TEST[0]) - offset) / scale, TEST[1]) < 0.4
+
+
 def test_a_robust_loss_with_far_targets_and_outliers():
     y = TRAIN[1] + 1000
     y[::20] += 1e4

@@ -28,11 +28,9 @@ LEAST_SHARE = 0.9  # of the balancing strength that is used, however much traini
 LEAST_COMMON = 0.05  # of an example's gradient that is taken to survive augmentation
 JITTER = 1e-5  # on the Gram matrix's diagonal, above the rounding of float32 products
 MOST_DISPERSION = 4.0  # times that of a constant prediction
-TIMID, MOST_SHARPENING, TIMID_POWER = (
-    1.3,
-    3.0,
-    3,
-)  # left-out outputs that should be over TIMID times larger cut the strength
+TIMID, TIMID_POWER = 1.2, 4  # a sharpening beyond this cuts the strength, by this power of the excess
+MOST_SHARPENING = 2.5
+UNSEEN_ERRORS = 0.4  # added to each sample
 SHAPE_PROBES, MOST_PASSES = 4, 32
 
 
@@ -132,7 +130,13 @@ def _dispersion(losses: Losses, outputs: Tensor) -> float:
 def _sharpening(losses: Losses, left_out: Tensor) -> float:
     """The factor on the left-out outputs that would lower their loss most, by a secant step."""
     spread = left_out - left_out.mean(0)
-    here, there = (float((losses.gradient(at) * spread).sum()) for at in (left_out, left_out + spread))
+
+    def slope(at: Tensor) -> float:
+        matched, mismatched = ((losses.gradient(at.roll(k, 0)) * spread.roll(k, 0)).sum(1) for k in (0, len(at) // 3))
+        # A sample may hold none of the rare confident errors, so another example's prediction stands in for one.
+        return float(matched.sum() + UNSEEN_ERRORS * mismatched[mismatched > 0].mean().nan_to_num(0))
+
+    here, there = slope(left_out), slope(left_out + spread)
     return min(1 + here / (here - there), MOST_SHARPENING) if there > here else 1.0
 
 

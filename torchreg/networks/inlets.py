@@ -12,12 +12,15 @@ from torch import Tensor, nn
 from ..data.batches import Batch
 from .calls import CONVOLUTIONS, Affine, inputs_of
 from .gram import Rows
+from .sample import shuffled
 from .units import Unit
 
 LARGE = 3.0  # a standard deviation above this is rescaled
 SMALL, SMALL_ALONE = 0.5, 0.1  # so is a range below this: of most columns, and of one among larger ones
 OFF_CENTRE = 0.25  # the columns' root mean square offset, in their units, from which it is taken out
-REACH = 10.0
+REACH = 10.0  # offsets and spreads up to this do not defeat Adam
+CLEARLY = 2.0  # in log variance; pretrained weights must not lose to chance
+MOST_OBSERVATIONS = 2**14
 
 
 class Columns(NamedTuple):
@@ -56,6 +59,8 @@ class Inlet:
     def __init__(self, layer: Affine, inputs: Tensor, raw: Tensor, free_bias: bool) -> None:
         """`raw` marks the columns of `inputs` that no trained parameter has touched."""
         self.layer, self.values = layer, layer.by_column(inputs)
+        if len(self.values) > MOST_OBSERVATIONS:
+            self.values = self.values[shuffled(len(self.values), 0)[:MOST_OBSERVATIONS].to(inputs.device)]
         mean, spread = self.values.new_zeros(len(raw)), self.values.new_ones(len(raw))
         mean[raw], spread[raw] = (part.to(mean) for part in describe(self.values[:, raw]))
         self.columns = Columns(mean, spread)
@@ -64,7 +69,7 @@ class Inlet:
         self.unit = Unit(1 / self._by_weight(spread), *self._damping(inputs.shape[2:]))
 
     def is_unadapted(self) -> bool:
-        """Whether its weights suit standardised inputs better than they suit the inputs as they are."""
+        """Whether its weights suit standardised inputs clearly better than they suit the inputs as they are."""
         weight, bias = self.layer.weight, 0 if self.layer.bias is None else self.layer.bias
 
         def misfit(values: Tensor) -> float:
@@ -72,7 +77,7 @@ class Inlet:
             varying = (weight.square() * self._by_weight(values.var(0))).flatten(1).sum(1).mean()
             return float(varying.log().abs() + centre.square().mean().log().clamp(min=0))
 
-        return misfit((self.values - self.columns.mean) / self.columns.spread) < misfit(self.values)
+        return misfit((self.values - self.columns.mean) / self.columns.spread) + CLEARLY < misfit(self.values)
 
     def adapt(self) -> None:
         """Make the layer do to the inputs what it has so far done to standardised ones."""

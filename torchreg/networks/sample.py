@@ -82,15 +82,24 @@ class Source:
     def read(self, positions: Tensor) -> list[Batch]:
         if self.loader is not None:
             keys = [self.keys[position] for position in positions.tolist()]
-            if self._tensors is not None:
-                return [self.batches.convert(list(self._tensors[torch.tensor(keys, device="cpu")]))]
-            return [self.batches.convert(self.loader.collate_fn([self.loader.dataset[key] for key in keys]))]
+            try:
+                return [self.batches.convert(self._load(keys))]
+            except InputError:
+                for key in keys:  # so that the error names the row of the dataset, not of the sample
+                    self.batches.convert(self._load([key]), key if isinstance(key, int) else 0)
+                raise
         parts, start = [], 0
         for batch in self.batches:
             inside = positions[(positions >= start) & (positions < start + batch.size)] - start
             parts += [batch.rows(inside.to(self.device))] if len(inside) else []
             start += batch.size
         return parts
+
+    def _load(self, keys: list[Any]) -> Any:
+        assert self.loader is not None
+        if self._tensors is not None:
+            return list(self._tensors[torch.tensor(keys, device="cpu")])
+        return self.loader.collate_fn([self.loader.dataset[key] for key in keys])
 
 
 def _equal(first: list[Tensor], second: list[Tensor]) -> bool:

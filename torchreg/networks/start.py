@@ -15,11 +15,11 @@ from ..data.tensors import leaves
 from ..problem.losses import bind_loss, flatten_outputs
 from ..regularizers.l2 import L2Penalty
 from ..wrapped.guard import Snapshot
-from .calls import Affine, affine_layers, trace_calls
+from .calls import affine_layers, trace_calls
 from .gauge import follow, linked_runs, rescale, rescale_units, share
 from .inlets import Inlet, describe, find_inlets
 from .learner import LAST_GROWTH, Learner
-from .outlet import intercept_shift, target_unit
+from .outlet import Outlet, intercept_shift, located_targets, target_spread
 
 TRAINED = 0.1  # weights are kept as they are if their loss is lower by this share than that of adapted ones
 NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm)
@@ -49,16 +49,14 @@ class _Start:
         found = find_inlets(self.layers, self.rows, self.probe.batch, penalties.parameters)
         self.inlets = [inlet for inlet in found if not inlet.columns.ordinary]
         self.outputs = flatten_outputs(output)
-        last = self.layers[-1] if self.layers else None
-        self.target_unit = target_unit(self.losses, self.outputs, last is None or last.bias is not None)
-        self.outlet = last if last is not None and self.target_unit != 1 and self._gives_outputs(last) else None
-        self.in_reach = self._inputs_in_reach(found) and (self.target_unit == 1 or self.outlet is not None)
+        self.outlet = self._outlet()
+        self.in_reach = self._inputs_in_reach(found) and self.outlet.in_reach
 
         anchored = any(isinstance(item, L2Penalty) and item.centers for item in penalties)
         self._adapt_weights(inlets_too=not anchored and not _has_batch_statistics(self.layout.model))
         self.units = {inlet.layer.weight_name: inlet.unit for inlet in self.inlets}
-        if self.outlet is not None:
-            rescale_units([self.outlet], [self.target_unit], self.units)
+        if self.outlet.rescaled:
+            rescale_units(self.layers[-1:], [self.outlet.unit], self.units)
         for run in linked_runs(self.layers, self._probed) if self.units else ():
             if any(layer.weight_name in self.units for layer in run):
                 share(run, self.units, move_weights=not anchored)
@@ -69,14 +67,14 @@ class _Start:
         """Read the weights as meant for standardised data, unless they do better as they are."""
         self._centre_outputs()
         inlets = [inlet for inlet in self.inlets if inlets_too and inlet.is_unadapted()]
-        if not inlets and self.outlet is None:
+        if not inlets and not self.outlet.rescaled:
             return
         as_given, loss = Snapshot(self.layout.model), self._loss(self.outputs)
         constant = self._loss(self.outputs.mean(0).expand_as(self.outputs))
         for inlet in inlets:
             inlet.adapt()
-        if self.outlet is not None:
-            rescale([self.outlet], [self.target_unit])
+        if self.outlet.rescaled:
+            rescale(self.layers[-1:], [self.outlet.unit])
         self.outputs = flatten_outputs(self.rows.output())
         self._centre_outputs()
         rival = min(constant, self._loss(self.outputs))
@@ -87,23 +85,34 @@ class _Start:
         """Shift the last trained parameter, if that is an intercept."""
         last = self.layers[-1].bias if self.layers else None
         bias = list(self.layout.trained.values())[-1] if last is None else last
-        shift = intercept_shift(self.losses, self.outputs, self.target_unit)
+        shift = intercept_shift(self.losses, self.outputs, self.outlet.spread)
         if shift is None or bias.ndim > 1 or len(shift) % bias.numel():
             return
         before = bias.detach().clone()
-        bias.add_(shift.view(bias.numel(), -1).mean(1).view(bias.shape).to(bias))
+        bias.add_(shift.view(bias.numel(), -1).mean(1).view(bias.shape).div(self.outlet.gain).to(bias))
         shifted = flatten_outputs(self.rows.output())
         if self._loss(shifted) < self._loss(self.outputs):
             self.outputs = shifted
         else:
             bias.copy_(before)
 
-    def _gives_outputs(self, layer: Affine) -> bool:
-        before = self._probed()
-        rescale([layer], [2])
-        doubled = self._probed()
-        rescale([layer], [0.5])
-        return torch.allclose(doubled, 2 * before, rtol=1e-4, atol=0)
+    def _outlet(self) -> Outlet:
+        """Found by switching the last layer off, and by doubling it."""
+        if located_targets(self.losses, self.outputs) is None:
+            return Outlet(0.0, 1.0, False)
+        if not self.layers:
+            return Outlet(target_spread(self.losses, torch.zeros_like(self.outputs), True), 1.0, False)
+        last, weights, single = self.layers[-1], self.layout.read(), self._probed()
+        rescale([last], [2])
+        double = self._probed()
+        rescale([last], [0])
+        without = flatten_outputs(self.rows.output()).nan_to_num(0, 0, 0)
+        self.layout.write(weights)
+        added = single - without[: len(single)]
+        own = leaves(next(call.output for call in self.calls if call.module is last.module))[0]
+        gain = float((added.square().mean() / own.double().square().mean()).sqrt().nan_to_num(0, 0)) or 1.0
+        linear = torch.allclose(double - single, added, rtol=0, atol=1e-2 * float(added.abs().mean()))
+        return Outlet(target_spread(self.losses, without, last.bias is not None), gain, linear)
 
     def _inputs_in_reach(self, inlets: list[Inlet]) -> bool:
         """Unusual inputs that no affine layer reads are in reach only of a normalisation, above its epsilon."""
