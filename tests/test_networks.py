@@ -193,13 +193,15 @@ def test_pure_noise_is_not_fitted():
     assert reg(TEST[0]).std() < 0.3
 
 
-def test_well_separated_classes_are_not_predicted_timidly():
+def test_well_separated_classes_are_not_predicted_timidly(monkeypatch):
     centres, cluster = torch.randn(12, 8), torch.randint(12, (3400,))
     x, y = centres[cluster] + 0.4 * torch.randn(3400, 8), cluster % 6
     reg = torchreg.Regularized(mlp(8, 6, width=64), nn.CrossEntropyLoss())
+    by_evidence = copy.deepcopy(reg)
     reg.fit((x[:400], y[:400]))
-    logits = reg(x[400:])
-    assert F.cross_entropy(logits, y[400:]) < 1.25 * min(F.cross_entropy(k * logits, y[400:]) for k in (1.5, 2, 3))
+    monkeypatch.setattr("torchreg.networks.balance.TIMID_POWER", 0)
+    by_evidence.fit((x[:400], y[:400]))
+    assert F.cross_entropy(reg(x[400:]), y[400:]) < 0.9 * F.cross_entropy(by_evidence(x[400:]), y[400:])
 
 
 def test_training_that_is_cut_off_does_not_report_success(monkeypatch):

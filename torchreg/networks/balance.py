@@ -29,6 +29,7 @@ LEAST_COMMON = 0.05  # of an example's gradient that is taken to survive augment
 JITTER = 1e-5  # on the Gram matrix's diagonal, above the rounding of float32 products
 MOST_DISPERSION = 4.0  # times that of a constant prediction
 TIMID, TIMID_POWER = 1.2, 4  # a sharpening beyond this cuts the strength, by this power of the excess
+SEPARATED = 0.12  # the unexplained share of the loss below which that applies; above it, sharpening is mostly noise
 MOST_SHARPENING = 2.5
 UNSEEN_ERRORS = 0.4  # added to each sample
 SHAPE_PROBES, MOST_PASSES = 4, 32
@@ -96,13 +97,14 @@ def read(rows: Rows, sample: Sample, loss: SampledLoss, prior: Prior, active: bo
     # The factor on the whole regularization, of which the penalty supplies its present share.
     factor = total * overfit / restraint * max(1 / total if active else 0, LEAST_SHARE)
     # Where the classes nearly separate, the evidence asks for a strength that leaves the predictions too timid.
-    factor /= max(1, _sharpening(losses, left_out) / TIMID) ** TIMID_POWER
+    unexplained = float(training_loss / losses.values(constant).mean()) if training_loss >= 0 else 1.0
+    if unexplained < SEPARATED:
+        factor /= max(1, _sharpening(losses, left_out) / TIMID) ** TIMID_POWER
     wanted: Strengths = penalties.scaled(strengths, factor)
     if active and len(penalties.pack(strengths)) > 1:
         noise = inverse_root @ seeded_normal((m, SHAPE_PROBES), 0, outputs.device) * root[:, None]
         wanted = _reshaped(wanted, prior, rows, [direction * column[:, None] for column in noise.T])
     risk, risk_error = float(values.mean().nan_to_num(math.inf, math.inf)), float(values.std()) / math.sqrt(m)
-    unexplained = float(training_loss / losses.values(constant).mean()) if training_loss >= 0 else 1.0
     terms = Terms(restraint / n, -overfit / n, 0.0)
     return Reading(wanted, factor, freedom, risk, risk_error, training_loss, terms, unexplained)
 

@@ -18,12 +18,12 @@ from .learner import Learner
 from .sample import join_commonest_shape, shuffled
 from .step_penalty import step_penalty
 
-RATE = 0.08  # Adam's step is this over the root of a layer's inputs, so that wide layers move their outputs no faster
-NARROW = 32  # inputs; narrower layers get no longer steps
+RATE = 0.07  # Adam's step is this over the root of a layer's inputs, so that wide layers move their outputs no faster
+NARROW = 24  # inputs; narrower layers get no longer steps
 EPSILON = 1e-8  # Adam's, for a loss of size 1
 BETAS = (0.9, 0.99)  # the gradients shrink fast on clean data, and the steps must not shrink with them
 WARM_UP = 10  # steps
-BATCH_SCALE, LARGEST_BATCH = 6, 512  # a minibatch has sqrt(BATCH_SCALE * n) examples
+BATCH_SCALE, LARGEST_BATCH = 8, 512  # a minibatch has sqrt(BATCH_SCALE * n) examples
 
 
 class Training:
