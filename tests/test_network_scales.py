@@ -50,6 +50,7 @@ CHANGES = {
     "offset": (lambda x: x + 50, 1, 0),
     "tiny": (lambda x: 1e-6 * x, 1, 0),
     "huge": (lambda x: 1e6 * x, 1, 0),
+    "large": (lambda x: 20 * x, 1, 0),
     "columns": (lambda x: (x + 5) * COLUMNS, 1, 0),
     "huge targets": (same, 1e6, 3e6),
     "tiny targets": (same, 1e-6, 0),
@@ -72,7 +73,7 @@ def fitted(model, change, per="model"):
 @pytest.mark.parametrize(
     ("model", "change"),
     [(model, change) for model in ("relu", "tanh", "batch norm") for change in list(CHANGES)[1:]]
-    + [(model, change) for model in ("convolution", "gru", "mixed") for change in ("offset", "huge")],
+    + [(model, change) for model in ("convolution", "gru", "mixed") for change in ("offset", "large", "huge")],
 )
 def test_the_test_loss_is_that_of_clean_data(model, change):
     reg, result = fitted(model, change)

@@ -194,14 +194,14 @@ def test_pure_noise_is_not_fitted():
 
 
 def test_well_separated_classes_are_not_predicted_timidly(monkeypatch):
-    centres, cluster = torch.randn(12, 8), torch.randint(12, (3400,))
-    x, y = centres[cluster] + 0.4 * torch.randn(3400, 8), cluster % 6
-    reg = torchreg.Regularized(mlp(8, 6, width=64), nn.CrossEntropyLoss())
+    centres, cluster = torch.randn(24, 12), torch.randint(24, (4600,))
+    x, y = centres[cluster] + 0.45 * torch.randn(4600, 12), cluster % 6
+    reg = torchreg.Regularized(mlp(12, 6, width=64), nn.CrossEntropyLoss())
     by_evidence = copy.deepcopy(reg)
-    reg.fit((x[:400], y[:400]))
+    reg.fit((x[:600], y[:600]))
     monkeypatch.setattr("torchreg.networks.balance.TIMID_POWER", 0)
-    by_evidence.fit((x[:400], y[:400]))
-    assert F.cross_entropy(reg(x[400:]), y[400:]) < 0.9 * F.cross_entropy(by_evidence(x[400:]), y[400:])
+    by_evidence.fit((x[:600], y[:600]))
+    assert F.cross_entropy(reg(x[600:]), y[600:]) < 0.9 * F.cross_entropy(by_evidence(x[600:]), y[600:])
 
 
 def test_training_that_is_cut_off_does_not_report_success(monkeypatch):

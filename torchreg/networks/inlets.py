@@ -19,7 +19,8 @@ LARGE = 3.0  # a standard deviation above this is rescaled
 SMALL, SMALL_ALONE = 0.5, 0.1  # so is a range below this: of most columns, and of one among larger ones
 OFF_CENTRE = 0.25  # the columns' root mean square offset, in their units, from which it is taken out
 REACH = 10.0  # offsets and spreads up to this do not defeat Adam
-CLEARLY = 2.0  # in log variance; pretrained weights must not lose to chance
+USUAL_VARIANCE, USUAL_OFFSET = (0.05, 2.0), 2.0  # of a layer's outputs
+CLEARLY = 0.7  # in log variance; pretrained weights must not lose to chance
 MOST_OBSERVATIONS = 2**14
 
 
@@ -75,7 +76,8 @@ class Inlet:
         def misfit(values: Tensor) -> float:
             centre = self._response(values.mean(0)) + bias
             varying = (weight.square() * self._by_weight(values.var(0))).flatten(1).sum(1).mean()
-            return float(varying.log().abs() + centre.square().mean().log().clamp(min=0))
+            excess = (varying / varying.clamp(*USUAL_VARIANCE)).log().abs()
+            return float(excess + (centre.square().mean() / USUAL_OFFSET**2).log().clamp(min=0))
 
         return misfit((self.values - self.columns.mean) / self.columns.spread) + CLEARLY < misfit(self.values)
 
