@@ -86,6 +86,7 @@ def test_sketch_of_many_parameters_keeps_the_gram_matrix():
     assert 1e-6 < error < 0.05
 
 
+torch.manual_seed(0)  # a head whose one weight is drawn near zero would hide the fault
 REFUSED = {
     "no running statistics": around(nn.BatchNorm1d(3, track_running_stats=False), 3),
     "random even in eval": around(Wrapped(nn.Linear(3, 9), lambda f, x: F.dropout(f(x)), 9), 1),

@@ -163,3 +163,15 @@ def test_ctrl_c_at_any_moment_leaves_the_model_as_it_was(calls):
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert (repr(model), model.training) == (built, True)
     assert not any(module._forward_pre_hooks for module in model.modules())
+
+
+def test_data_made_under_inference_mode_is_ordinary():
+    x, y = torch.randn(60, 4), torch.randn(60)
+    with torch.inference_mode():
+        frozen = x.clone(), y.clone()
+    results = []
+    for data in ((x, y), frozen):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 1))
+        results.append(torchreg.Regularized(model, nn.MSELoss()).fit(data))
+    assert results[0].risk == results[1].risk

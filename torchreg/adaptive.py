@@ -8,7 +8,7 @@ from torch import nn
 if TYPE_CHECKING:
     from .data.batches import Batches
     from .fitting import Job
-    from .tuning.methods import Outcome
+    from .tuning.outcome import Outcome
 
 
 class Adaptive(nn.Module):

@@ -24,7 +24,8 @@ from .problem.sharded import pooled, sharded_problem
 from .regularizers.patterns import suggestion
 from .regularizers.penalties import Penalties, Strengths
 from .report import Reporter
-from .tuning.methods import Guess, Outcome, auto, fixed
+from .tuning.methods import Guess, auto, fixed
+from .tuning.outcome import Outcome
 from .wrapped.layer_checks import check_layers, is_smooth
 
 METHODS = ("auto", "fixed", *PAPER_METHODS)

@@ -42,6 +42,9 @@ def as_tensor(value: Any) -> Tensor:
         if value.is_complex():
             raise InputError("The data is complex. Pass its real and imaginary parts as columns.")
         value = value.long() if value.dtype in _BARELY_SUPPORTED else value.detach()
+        if value.is_inference():  # autograd refuses to save those
+            with torch.inference_mode(False):
+                value = value.clone()
         return value if value.layout == torch.strided else value.to_sparse().coalesce()
     if hasattr(value, "tocoo"):
         ordered = value.tocsr(copy=True)

@@ -20,7 +20,7 @@ from .zero_linear import zero_linear
 
 if TYPE_CHECKING:
     from ..fitting import Job
-    from ..tuning.methods import Outcome
+    from ..tuning.outcome import Outcome
 
 ScaledKernel = Callable[[Tensor, Tensor, float], Tensor]  # its last argument is the width
 

@@ -20,7 +20,7 @@ from .kernels import Kernel, gaussian, polynomial
 
 if TYPE_CHECKING:
     from ..fitting import Job
-    from ..tuning.methods import Outcome
+    from ..tuning.outcome import Outcome
 
 KERNELS = ("gaussian", "polynomial", "linear")
 MAPPED_ROWS = 4096

@@ -9,7 +9,7 @@ from .. import ranks
 from ..errors import FitError
 from ..regularizers.penalties import Strengths
 from ..result import Result, Status, Step
-from ..tuning.methods import Outcome
+from ..tuning.outcome import Outcome
 from ..wrapped.guard import Snapshot, gradients_kept
 from .balance import Reading
 from .learner import LAST_GROWTH, Learner

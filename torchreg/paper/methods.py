@@ -11,7 +11,8 @@ from ..problem.problem import Problem
 from ..regularizers.penalties import Penalties
 from ..report import Reporter
 from ..result import CurvePoint, Status, Step, Terms
-from ..tuning.methods import Outcome, choose_scorer, outcome
+from ..tuning.methods import choose_scorer
+from ..tuning.outcome import Outcome, outcome
 from ..tuning.scorers import Folds
 from .coordinates import Coordinates
 from .expansion import Expansion, expansion_of

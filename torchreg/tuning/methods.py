@@ -1,12 +1,11 @@
 """`method="auto"` and `method="fixed"` on a problem whose fits torchreg makes itself."""
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
-from torch import Tensor
 
 from ..curvature.choose import choose_form
 from ..errors import FitError, InputError
@@ -14,8 +13,9 @@ from ..problem.problem import Point, Problem
 from ..regularizers.penalties import Penalties, Strengths
 from ..regularizers.terms import Term
 from ..report import Reporter
-from ..result import CurvePoint, Result, Status, Terms
+from ..result import Status
 from .audit import is_plainly_off, one_step_holds
+from .outcome import Outcome, outcome
 from .scorers import Folds, OneStep, Scorer, Trial
 from .search import Search
 from .start import starting_strengths
@@ -25,20 +25,6 @@ ENOUGH_HELD_OUT = 1500  # rows; fewer folds are fitted if they already hold so m
 PLENTY_HELD_OUT = 10_000
 
 Guess = Strengths | float  # near the best: the strengths themselves, or a factor on the starting ones
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What any method hands back to the wrapper. `theta` is in the model's own coordinates."""
-
-    theta: Tensor
-    strengths: Strengths
-    result: Result
-    terms: Callable[[], Terms | None] | None = None  # they cost two scores, which a discarded fit need not pay
-
-    def with_terms(self) -> "Outcome":
-        result = self.result if self.terms is None else replace(self.result, terms=self.terms())
-        return Outcome(self.theta, self.strengths, result)
 
 
 def auto(problem: Problem, penalties: Penalties, reporter: Reporter, limit: int, guess: Guess | None = None) -> Outcome:
@@ -160,42 +146,3 @@ def conclude(search: Search, trial: Trial, status: Status, method: str, given: S
         score=search.scorer.name,
     )
     return replace(found, terms=partial(search.scorer.terms, trial))
-
-
-def outcome(
-    point: Point,
-    penalties: Penalties,
-    strengths: Strengths,
-    reporter: Reporter,
-    *,
-    risk: float,
-    risk_error: float,
-    terms: Terms | None,
-    status: Status,
-    curve: tuple[CurvePoint, ...],
-    method: str,
-    curvature: str,
-    score: str,
-    plugin_strength: Tensor | None = None,
-) -> Outcome:
-    problem = point.problem
-    shown = [strength.to(penalties.dtype) for strength in strengths]
-    result = Result(
-        strength=penalties.public(shown),
-        strength_by_name=penalties.by_name(shown),
-        risk=risk,
-        risk_error=risk_error,
-        training_loss=float(point.values.mean()),
-        terms=terms,
-        status=status,
-        history=tuple(reporter.steps),
-        curve=curve,
-        penalised=penalties.parameters,
-        n=problem.n,
-        method=method,
-        path="affine" if problem.map.affine else "general",
-        curvature=curvature,
-        score=score,
-        plugin_strength=plugin_strength,
-    )
-    return Outcome(problem.map.to_model(point.theta), strengths, result)
