@@ -184,3 +184,12 @@ def test_scaled_data_stays_on_the_models_device():
     data = 100 * TRAIN[0] + 50, 100 * TRAIN[1] + 1000
     with torch.device("meta"):  # where a tensor made without device= would land
         assert reg.fit(data).training_loss < 0.4 * data[1].var()
+
+
+@pytest.mark.parametrize("unit", [0.1, 0.3])
+def test_slightly_small_inputs_do_not_leave_a_tanh_network_linear(unit):
+    x = torch.randn(2300, 5)
+    y = 1.5 * (x[:, 0] + x[:, 1]).tanh() + (x[:, 2] - x[:, 3]).sin() + torch.randn(2300) / 2
+    model = nn.Sequential(nn.Linear(5, 32), nn.Tanh(), nn.Linear(32, 1))
+    torchreg.Regularized(model, nn.MSELoss()).fit((unit * x[:300], y[:300]))
+    assert (model(unit * x[300:])[:, 0] - y[300:]).square().mean() < 0.45  # the noise is 0.25; linear units leave 0.55

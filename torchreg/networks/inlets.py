@@ -17,6 +17,7 @@ from .units import Unit
 
 LARGE = 3.0  # a standard deviation above this is rescaled
 SMALL, SMALL_ALONE = 0.5, 0.1  # so is a range below this: of most columns, and of one among larger ones
+NARROW = 0.35  # and a standard deviation below this, if most columns are dense
 OFF_CENTRE = 0.25  # the columns' root mean square offset, in their units, from which it is taken out
 REACH = 10.0  # offsets and spreads up to this do not defeat Adam
 USUAL_VARIANCE, USUAL_OFFSET = (0.05, 2.0), 2.0  # of a layer's outputs
@@ -47,11 +48,12 @@ def describe(values: Tensor) -> Columns:
     extent = values.amax(0) - values.amin(0)
     varies = extent > 0
     spread = torch.ones_like(mean)
-    if varies.any():
-        usual = deviation[varies].median()
-        spread *= usual if usual > LARGE or extent[varies].median() < SMALL else 1
     # A column that mostly holds one value, as a pixel on the border does, is small by nature and not by its unit.
     dense = (values == values.median(0).values).double().mean(0) < 0.5
+    if varies.any():
+        usual = deviation[varies].median()
+        is_small = extent[varies].median() < SMALL or (usual < NARROW and dense[varies].double().mean() > 0.5)
+        spread *= usual if usual > LARGE or is_small else 1
     spread = deviation.where((deviation > LARGE * spread) | (dense & (extent < SMALL_ALONE * spread)), spread)
     return Columns(mean * ((mean / spread).square().mean() > OFF_CENTRE**2), spread)
 
