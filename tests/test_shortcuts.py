@@ -103,6 +103,18 @@ def test_products_of_any_layout(size, dtype):
         np.testing.assert_allclose(mirrored(lower_product(x.T, x.T)), expected, atol=2e-3)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_products_with_a_vector_on_several_threads(dtype):
+    x, v, u = (torch.randn(shape, dtype=dtype) for shape in ((2101, 1000), (1000, 1), (1, 2101)))
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        np.testing.assert_allclose(product(x, v), x.numpy() @ v.numpy(), atol=1e-3)
+        np.testing.assert_allclose(product(u, x), u.numpy() @ x.numpy(), atol=1e-3)
+    finally:
+        torch.set_num_threads(threads)
+
+
 def test_a_large_factor_gives_the_inverse():
     x = np.random.default_rng(0).normal(size=(600, 451))
     root = Factor(torch.tensor(x.T @ x)).root

@@ -20,6 +20,7 @@ Contender = Callable[[], Callable[[], float]]
 ROUND_SECONDS = 1.0  # a contender is run again while it has used less than this
 MOST_ROUNDS = 7
 OUT_OF_THE_RACE = 2.0  # a peer so many times slower than the fastest is not run again
+SPINNING_SECONDS = 0.5  # a shorter run is repeated, since the last library's idle threads still spin as it starts
 WARM_UP_SECONDS = 3.0  # a longer first run counts
 
 
@@ -89,8 +90,9 @@ def run(contest: Contest, options: Options) -> dict[str, Record]:
             for threads in options.threads if record.spent < ROUND_SECONDS or not turn else ():
                 if threads == options.threads[0] and record.seconds > WARM_UP_SECONDS:
                     continue
-                seconds, _ = _timed(contenders[name], threads, options.device)
-                record.seconds, record.spent = min(record.seconds, seconds), record.spent + seconds
+                for _ in range(3 if record.seconds < SPINNING_SECONDS else 1):
+                    seconds, _ = _timed(contenders[name], threads, options.device)
+                    record.seconds, record.spent = min(record.seconds, seconds), record.spent + seconds
     return records
 
 

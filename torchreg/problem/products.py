@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 TILE = 96  # narrower tiles save more of a symmetric product, but multiply less efficiently
-ONEDNN_SIDE, ONEDNN_WORK = 2, 2e6  # below either, setting it up costs more than it saves
+THREADED_ENTRIES = 2**20
+ONEDNN_WORK = 2e6  # multiplications; below, setting it up costs more than it saves
 
 
 def float32_is_full(device: torch.device) -> bool:
@@ -16,11 +17,24 @@ def float32_is_full(device: torch.device) -> bool:
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
-    """left @ right. For float32 oneDNN does it, since MKL leaves the widest instructions of AMD processors unused."""
-    if not _suits_onednn(left, right):
-        return left @ right
-    # The operator that torch.compile emits. F.linear reaches oneDNN only through copies, which cost half the gain.
-    return torch.ops.mkldnn._linear_pointwise(_packed(left), _packed(right.T), None, "none", [], "")
+    """left @ right. On AMD processors MKL leaves wide instructions unused, and gives a vector only one thread."""
+    if _suits_onednn(left, right):
+        # The operator that torch.compile emits. F.linear reaches oneDNN only through copies, which cost half the gain.
+        return torch.ops.mkldnn._linear_pointwise(_packed(left), _packed(right.T), None, "none", [], "")
+    threads = torch.get_num_threads() if left.is_cpu and max(left.numel(), right.numel()) >= THREADED_ENTRIES else 1
+    if threads > 1 and right.shape[1] == 1 and len(left) >= threads and left.is_contiguous():
+        slabs, rest = _slabs(left, threads)
+        return torch.cat([(right.T.expand(threads, 1, -1) @ slabs.mT).reshape(-1, 1), rest @ right])
+    if threads > 1 and len(left) == 1 and len(right) >= threads and right.is_contiguous():
+        (slabs, rest), (weights, last) = _slabs(right, threads), _slabs(left.T.contiguous(), threads)
+        return (weights.mT @ slabs).sum(0).addmm_(last.T, rest)
+    return left @ right
+
+
+def _slabs(matrix: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Equal runs of rows as a batch, whose members do get a thread each; and the rows left over."""
+    end = len(matrix) // count * count
+    return matrix[:end].unflatten(0, (count, -1)), matrix[end:]
 
 
 def _packed(matrix: Tensor) -> Tensor:
@@ -31,7 +45,7 @@ def _packed(matrix: Tensor) -> Tensor:
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
     if left.dtype != torch.float32 or not left.is_cpu or not torch.backends.mkldnn.is_available():
         return False
-    return min(*left.shape, right.shape[1]) >= ONEDNN_SIDE and left.numel() * right.shape[1] >= ONEDNN_WORK
+    return left.numel() * right.shape[1] >= ONEDNN_WORK
 
 
 def lower_product(left: Tensor, right: Tensor) -> Tensor:
