@@ -7,12 +7,26 @@ import argparse
 import pkgutil
 import re
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
 from pathlib import Path
 
 import benchmarks
 import torch
-from benchmarks.harness import HEADER, Options, run, table_row
+from benchmarks.harness import HEADER, Case, Options, run, table_row
+
+
+def cases_of(module: str, options: Options) -> dict[str, Case]:
+    listed = getattr(import_module(f"benchmarks.{module}"), "cases", lambda _: ())
+    return {case.name: case for case in listed(options)}
+
+
+def report(module: str, name: str, options: Options, verbose: bool) -> None:
+    contest = cases_of(module, options)[name].build()
+    records = run(contest, options)
+    print(table_row(name, contest, records), flush=True)
+    for contender, record in records.items() if verbose else ():
+        print(f"  {contender}: {record.seconds:.3g} s, test loss {record.loss:.5g}", file=sys.stderr)
 
 
 def main() -> None:
@@ -27,15 +41,13 @@ def main() -> None:
     arguments = parser.parse_args()
     options = Options(arguments.data, arguments.device, arguments.seed, tuple(arguments.threads))
 
-    print(HEADER)
-    for module in pkgutil.iter_modules(benchmarks.__path__):
-        for case in getattr(import_module(f"benchmarks.{module.name}"), "cases", lambda _: ())(options):
-            if case.size in arguments.sizes and re.search(arguments.pattern, f"{module.name}: {case.name}"):
-                contest = case.build()
-                records = run(contest, options)
-                print(table_row(case.name, contest, records), flush=True)
-                for name, record in records.items() if arguments.verbose else ():
-                    print(f"  {name}: {record.seconds:.3g} s, test loss {record.loss:.5g}", file=sys.stderr)
+    print(HEADER, flush=True)
+    # A process for each case, because bbai leaves a helper behind that keeps one core busy.
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+        for module in pkgutil.iter_modules(benchmarks.__path__):
+            for name, case in cases_of(module.name, options).items():
+                if case.size in arguments.sizes and re.search(arguments.pattern, f"{module.name}: {name}"):
+                    pool.submit(report, module.name, name, options, arguments.verbose).result()
 
 
 if __name__ == "__main__":

@@ -78,6 +78,8 @@ def run(contest: Contest, options: Options) -> dict[str, Record]:
     for name, contender in contenders.items():
         try:
             records[name] = _first_run(contender, options)
+            if records[name].seconds < WARM_UP_SECONDS:  # its memory was mostly that of loading code
+                records[name] = _first_run(contender, options)
         except (ImportError, FileNotFoundError) as error:
             if name == "ours":
                 raise

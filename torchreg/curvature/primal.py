@@ -1,6 +1,6 @@
 """The D x D form of one output, for at least as many rows as features."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 import torch
@@ -14,6 +14,7 @@ from .factor import FAST_PIVOT, Factor
 
 FAST_LEVERAGE = 0.99  # nearer to 1, the difference from 1 needs float64
 DRIFT_LEVERAGE = 0.5  # a row with more turns the eigenvectors by itself
+MOST_TURNED_ANEW = 300  # columns up to which a product is faster than a temporary file
 FAST_REACH, REACH = 1e3, 1e9
 STEP_DRIFT, SCORE_DRIFT = 0.5, 0.15
 
@@ -116,10 +117,17 @@ class Basis:
         self.features, self.weights, self.penalty = features, weights, penalty
         self.reach = FAST_REACH if fast else REACH  # a smaller multiple of the penalty is lost in H's rounding
         self.penalty_curvature, self.vectors = diagonalize(factor, penalty)
-        self.turned = RowStore(budget)
-        for _, chunk in features.rotated(self.vectors, fast):
-            self.turned.append(chunk)
+        self.dtype = torch.float32 if fast else torch.float64
+        self._stored: RowStore | None = None
+        if features.columns > MOST_TURNED_ANEW or features.rows * features.columns * self.dtype.itemsize <= budget:
+            self._stored = RowStore(budget)
+            for _, chunk in features.rotated(self.vectors, fast):
+                self._stored.append(chunk)
         self.data_curvature = 1 - self.penalty_curvature if fast else self.diagonal(weights)
+
+    @property
+    def turned(self) -> Iterable[tuple[slice, Tensor]]:
+        return self._stored or self.features.rotated(self.vectors, self.dtype == torch.float32)
 
     def factor(self, penalty: Tensor) -> float | None:
         factor = multiple_of(penalty, self.penalty)
@@ -136,12 +144,12 @@ class Basis:
         )
 
     def diagonal(self, weights: Tensor) -> Tensor:
-        weights = weights.to(self.turned.first.dtype)
+        weights = weights.to(self.dtype)
         first, *others = ((weights[rows] @ chunk.square()).double() for rows, chunk in self.turned)
         return sum(others, first)
 
     def leverage(self, inverse: Tensor) -> Tensor:
-        inverse = inverse.to(self.turned.first.dtype)
+        inverse = inverse.to(self.dtype)
         return torch.cat([chunk.square() @ inverse for _, chunk in self.turned]).double()
 
     def drift(self, weights: Tensor) -> float:
@@ -180,7 +188,7 @@ class Spectral(Block):
     def path(self, force: Tensor, factors: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
         inverses = _reciprocal(self.data + factors[:, None] * self.penalty)
         steps = ((1 - factors)[:, None] * inverses)[:, None] * (force.T @ self.basis.vectors * (self.penalty > 0))
-        dtype = self.basis.turned.first.dtype
+        dtype = self.basis.dtype
         steps, inverses = steps.flatten(0, 1).to(dtype), inverses.to(dtype)
         for rows, chunk in self.basis.turned:
             change = (steps @ chunk.T).view(len(factors), -1, len(chunk)).mT
