@@ -233,3 +233,16 @@ def test_a_constant_target_converges_to_that_constant(value):
     y = torch.full((80,), value, dtype=torch.float64)
     assert reg.fit((x, y)).status is not torchreg.Status.NOT_CONVERGED
     torch.testing.assert_close(reg(x + 1)[:, 0], y)
+
+
+def test_a_wide_kernel_on_few_centres_does_not_end_the_search():
+    rng = np.random.default_rng(31)
+    x = rng.standard_normal((7000, 8))
+    y = np.sin(x @ rng.standard_normal((8, 4)) / 2).sum(1) + 0.5 * rng.standard_normal(7000)
+
+    def error(**settings):
+        reg = torchreg.Regularized(KernelMachine(**settings).double(), losses.SmoothEpsilonInsensitive())
+        reg.fit((x[:2000], y[:2000]))
+        return np.mean((reg(torch.tensor(x[2000:])).detach().numpy()[:, 0] - y[2000:]) ** 2)
+
+    assert error() < 0.92 * error(width=5.0, centres=500)

@@ -29,6 +29,7 @@ LADDER = (200, 500)  # the smaller numbers of centres on which the width is sear
 SEARCHED_SHARE = 0.75  # a rung so near the top is not worth a fit of its own, and the top takes its place
 WIDTH_CHARGE = 0.5  # of a rung's gain, for each unit of log width
 WORTH_MORE_CENTRES = 0.3  # the fall in the score, in standard errors, that the last rung must have brought
+WIDE = 1.3  # times the data's own scale
 NARROWINGS = (-math.log(30), math.log(1000))  # from the data's own scale; a wider kernel differs only by rounding
 HELD_ENTRIES = 2**23  # more features than this are computed chunk by chunk
 MATRICES = 10  # of centres x centres, alive at once
@@ -118,17 +119,25 @@ class KernelFit:
         top = len(spread_rows(self.data.args[0], count or MOST_CENTRES))
         self._require(top)
         rung, *higher = [rung for rung in LADDER if rung < SEARCHED_SHARE * top] + [top]
-        best = self._quietly(kernel, scale, rung, None)
+        best = first = self._quietly(kernel, scale, rung, None)
         is_cramped = rung < top and 2 * len(best.centres) > rung  # a kernel of low rank gains nothing from more centres
         best = self._best_width(kernel, scale, rung, best, 0.55, best.risk_error * is_cramped)
+        wide = None
         for rung in higher:
             before, best = best, self._quietly(kernel, best.width, rung, best.guess)
             gain = before.risk - best.risk
+            if gain <= WORTH_MORE_CENTRES * best.risk_error and rung == higher[0] and best.width > WIDE * scale:
+                # A wide kernel has no use for more centres, but with them a narrower one may yet overtake it.
+                narrow = self._quietly(kernel, scale, rung, first.guess)
+                if narrow.risk - (first.risk - narrow.risk) * (rung < top) < best.risk:
+                    wide, best, gain = best, narrow, first.risk - narrow.risk
             if gain <= WORTH_MORE_CENTRES * best.risk_error:
                 if count is None:
                     break
             elif SEARCHED_SHARE * rung <= LADDER[-1]:
                 best = self._best_width(kernel, scale, rung, best, 0.35, gain * (rung < top))
+        if wide is not None and wide.risk < best.risk and count is None:
+            best, rung = wide, higher[0]
         if self.job.reporter.writer is not None:  # the dashboard shows the last search over strengths alone
             return self.at(kernel, best.width, rung, self.job.reporter, best.guess)
         return best
