@@ -122,22 +122,19 @@ class KernelFit:
         best = first = self._quietly(kernel, scale, rung, None)
         is_cramped = rung < top and 2 * len(best.centres) > rung  # a kernel of low rank gains nothing from more centres
         best = self._best_width(kernel, scale, rung, best, 0.55, best.risk_error * is_cramped)
-        wide = None
         for rung in higher:
             before, best = best, self._quietly(kernel, best.width, rung, best.guess)
             gain = before.risk - best.risk
             if gain <= WORTH_MORE_CENTRES * best.risk_error and rung == higher[0] and best.width > WIDE * scale:
-                # A wide kernel has no use for more centres, but with them a narrower one may yet overtake it.
+                # A wide kernel has no use for more centres, but with them a narrower one may overtake it.
                 narrow = self._quietly(kernel, scale, rung, first.guess)
-                if narrow.risk - (first.risk - narrow.risk) * (rung < top) < best.risk:
-                    wide, best, gain = best, narrow, first.risk - narrow.risk
+                if narrow.risk < best.risk:
+                    best, gain = narrow, first.risk - narrow.risk
             if gain <= WORTH_MORE_CENTRES * best.risk_error:
                 if count is None:
                     break
             elif SEARCHED_SHARE * rung <= LADDER[-1]:
                 best = self._best_width(kernel, scale, rung, best, 0.35, gain * (rung < top))
-        if wide is not None and wide.risk < best.risk and count is None:
-            best, rung = wide, higher[0]
         if self.job.reporter.writer is not None:  # the dashboard shows the last search over strengths alone
             return self.at(kernel, best.width, rung, self.job.reporter, best.guess)
         return best

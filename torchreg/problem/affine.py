@@ -55,7 +55,7 @@ def read_head(head: Head, batches: Batches, penalised: Tensor, limit: int) -> tu
     """One pass over the data. Returns the map and the data's targets, weights and groups."""
     index, size = head.index(), head.layout.size
     free_bias = head.bias is not None and not penalised[index[:, -1]].any()
-    store, centre = RowStore(limit / 8), None
+    store, centre = RowStore(limit / 4), None
     whole: list[Tensor] = []  # sparse and per-task features are used whole
     others, seen = [], 0
     for batch, (matrix, tasks, offset) in _chunks(head, batches):
