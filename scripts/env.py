@@ -22,7 +22,8 @@ def main(arguments: list[str]) -> int:
     stamp, wanted = ENVIRONMENT / "installed.txt", TORCH + (ROOT / "pyproject.toml").read_text()
     if not stamp.exists() or stamp.read_text() != wanted:
         print(f"Setting up {ENVIRONMENT}. This takes a few minutes, once.", file=sys.stderr)
-        venv.create(ENVIRONMENT, with_pip=True)
+        if not any(PYTHON.parent.glob("pip*")):  # making it again fails if it links to the running interpreter
+            venv.create(ENVIRONMENT, with_pip=True)
         subprocess.run([PYTHON, "-m", "pip", "install", "--quiet", TORCH, "--editable", f"{ROOT}[dev]"], check=True)
         stamp.write_text(wanted)
     return subprocess.call([PYTHON, *([] if arguments[0].endswith(".py") else ["-m"]), *arguments])
