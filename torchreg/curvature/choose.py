@@ -55,7 +55,8 @@ def choose_form(point: Point, term: Term, limit: int, whole: bool = False) -> Fo
     if isinstance(design, SharedDesign) and design.index.numel() == size and not design.features.sparse:
         columns = design.features.columns
         if columns <= min(n, LARGEST_SIDE) and 48 * columns**2 <= limit and not term.dense:
-            design.features.round(limit / 4 * float32_is_full(point.theta.device))
+            if float32_is_full(point.theta.device):
+                design.features.round(limit / 4)
             return KroneckerForm()
     return DiagonalForm()
 
@@ -84,14 +85,10 @@ def _blocks(design: SharedDesign, point: Point, term: Term, limit: int) -> Outpu
         return None
     # Float32 products pay early, but a quadratic loss has an exact score, which keeps its digits for longer.
     quadratic = moved.equal(point.curvature)
-    fast = n * columns * side > (FAST_QUADRATIC_FROM if quadratic else FAST_FROM)
+    large = n * columns * side > (FAST_QUADRATIC_FROM if quadratic else FAST_FROM)
     # Least squares on a nearly square matrix is too ill-conditioned for them.
-    fast = (
-        fast
-        and not (quadratic and max(n, columns) <= 4 * side)
-        and not features.sparse
-        and float32_is_full(point.theta.device)
-    )
+    delicate = quadratic and max(n, columns) <= 4 * side
+    fast = large and not delicate and not features.sparse and float32_is_full(point.theta.device)
     if fast:
         features.round(limit / 4)
     gram = RowGram(features, fast)

@@ -80,7 +80,8 @@ class Dual:
     def _eigenbasis(self, scale: Tensor) -> tuple[Tensor, Tensor]:
         matrix = (scale * self.gram.matrix).mul_(scale.T)
         size = matrix.trace().clamp(min=1e-300)  # keeps float32 in range
-        values, vectors = torch.linalg.eigh(matrix.div_(size).float() if self.gram.fast else matrix.div_(size))
+        matrix /= size
+        values, vectors = torch.linalg.eigh(matrix.float() if self.gram.fast else matrix)
         return values.clamp(min=0).double() * size, vectors.double()
 
 

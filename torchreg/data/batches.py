@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 from ..errors import InputError
 from ..wrapped.layout import Layout
 from .reader import BatchReader, Unpack
-from .tensors import check_finite, check_resolved, is_array, join_rows, leaves, map_arrays, take_rows
+from .tensors import check_finite, check_resolved, is_array, join_rows, leaves, map_arrays, same_values, take_rows
 
 DATASET_BATCH = 256
 PROBE_ROWS = 8
@@ -64,7 +64,7 @@ class Batches:
             data = tuple(data)
         in_memory = isinstance(data, tuple) or (isinstance(data, Mapping) and unpack is not None)
         self._read = BatchReader(layout, unpack, sample_weight, groups, in_memory)
-        self._group_ids = self._read.group_ids
+        self.group_ids = self._read.group_ids
         self.source: Iterable[Any] = [data] if in_memory else _reiterable(data)
         self.whole: Batch | None = None
         self._begun: Iterator[Any] | None = None
@@ -125,7 +125,7 @@ class Batches:
             return False
         rows = range(min(len(dataset), 2 * PROBE_ROWS))
         draws = [self.convert(loader.collate_fn([dataset[row] for row in rows])) for _ in range(2)]
-        return not all(a.is_sparse or a.equal(b) for a, b in zip(*map(leaves, draws), strict=True))
+        return not same_values(*draws)
 
     def convert(self, raw: Any, first_row: int = 0) -> Batch:
         """Check one batch as the user's loader gives it."""

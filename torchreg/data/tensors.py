@@ -92,6 +92,11 @@ def leaves(tree: Any) -> list[Tensor]:
     return found
 
 
+def same_values(first: Any, second: Any) -> bool:
+    """Whether two trees hold equal tensors. Sparse ones are not compared."""
+    return all(one.is_sparse or one.equal(other) for one, other in zip(leaves(first), leaves(second), strict=True))
+
+
 def with_leaves(tree: Any, values: Sequence[Any]) -> Any:
     """`tree` with its arrays replaced, in order."""
     remaining = iter(values)

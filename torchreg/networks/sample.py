@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default
 
 from .. import ranks
 from ..data.batches import Batch, Batches
-from ..data.tensors import join_rows, leaves, map_arrays
+from ..data.tensors import join_rows, leaves, map_arrays, same_values
 from ..errors import InputError
 
 TELLING_ROWS = 64  # no shuffle leaves this many targets in place
@@ -55,7 +55,7 @@ class Source:
         first, second = (self._beginning() for _ in range(2))
         targets = leaves(first.targets)
         varied = any((part != part[:1]).any() for part in targets if part.ndim)
-        return varied and _equal(targets, leaves(second.targets)) and not _equal(leaves(first), leaves(second))
+        return varied and same_values(targets, second.targets) and not same_values(first, second)
 
     def _beginning(self) -> Batch:
         parts: list[Batch] = []
@@ -100,10 +100,6 @@ class Source:
         if self._tensors is not None:
             return list(self._tensors[torch.tensor(keys, device="cpu")])
         return self.loader.collate_fn([self.loader.dataset[key] for key in keys])
-
-
-def _equal(first: list[Tensor], second: list[Tensor]) -> bool:
-    return all(one.is_sparse or one.equal(other) for one, other in zip(first, second, strict=True))
 
 
 def shuffled(n: int, seed: int) -> Tensor:

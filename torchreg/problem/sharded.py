@@ -92,7 +92,7 @@ def pooled(batches: Batches, inputs: bool = True) -> Batches:
 def _from_all_ranks(local: Batch, batches: Batches) -> Batch:
     device = batches.layout.device
     if local.groups is not None:  # each rank has numbered the labels in the order in which it met them
-        by_rank = ranks.gathered(list(batches._group_ids), device)
+        by_rank = ranks.gathered(list(batches.group_ids), device)
         ids = {label: at for at, label in enumerate(dict.fromkeys(label for labels in by_rank for label in labels))}
         common = torch.tensor([ids[label] for label in by_rank[ranks.own()]], device=device)
         local = local._replace(groups=common[local.groups])

@@ -24,8 +24,10 @@ def is_plainly_off(trial: Trial, scorer: OneStep) -> bool:
     """What shows without a refit: class blocks near separation, or a non-linear model's step that has blown up."""
     if scorer.form.rough:
         return trial.training_loss < LEAST_TRAINING_SHARE * trial.risk
+    if trial.point.problem.map.affine:
+        return False
     median = float(trial.left_out.values.abs().median())
-    return not trial.point.problem.map.affine and trial.risk - trial.training_loss > BLOWN_UP * median > 0
+    return trial.risk - trial.training_loss > BLOWN_UP * median > 0
 
 
 def one_step_holds(trial: Trial, scorer: OneStep) -> bool:

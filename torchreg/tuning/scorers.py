@@ -77,7 +77,7 @@ class Scorer:
 
     def final_fit(self, trial: Trial) -> Fit:
         """The fit on all the data."""
-        raise NotImplementedError
+        return Fit(trial.point, trial.converged)
 
 
 def _one_scaled(penalties: Penalties, trial: Trial, entry: int, factor: float, others: float) -> Strengths:
@@ -124,7 +124,7 @@ class OneStep(Scorer):
 
     def final_fit(self, trial: Trial) -> Fit:
         term = self.penalties.term(trial.strengths)
-        return confirmed(Fit(trial.point, trial.converged), term, Reused(trial.curvature))
+        return confirmed(super().final_fit(trial), term, Reused(trial.curvature))
 
     def _nudged(self, trial: Trial, moving: Term) -> Point:
         return trial.point.stepped(-self.nudge * trial.curvature.solve(moving.gradient(trial.point.theta)))
@@ -158,7 +158,9 @@ class Folds(Scorer):
         fold_of = assign_folds(start, folds)
         self.held = [fold_of == fold for fold in range(min(used, int(fold_of.max()) + 1))]
         self.scored = (fold_of < used).nonzero()[:, 0]
-        self.points = [self._without(start, held) for held in self.held]
+        self.points = [
+            Point(start.problem.reweighted((~held).double()), start.theta, start.outputs) for held in self.held
+        ]
         self.forms = [choose_form(point, term, limit // len(self.held)) for point in self.points]
         self.costly = True
         self._adjoints: tuple[Trial | None, list[Tensor]] = None, []
@@ -184,7 +186,7 @@ class Folds(Scorer):
         )
 
     def slope(self, trial: Trial, entry: int) -> float:
-        """Each fold's fit moves by -A^-1 R', so one solve per fold serves every regularizer, with no refit."""
+        """Each fold's fit moves by -A^-1 R', so one solve per fold serves every regularizer."""
         kept = [(~held).double() for held in self.held]
         if self._adjoints[0] is not trial:
             whole, slopes = self.penalties.term(trial.strengths), trial.left_out.gradient
@@ -203,6 +205,3 @@ class Folds(Scorer):
         form = choose_form(trial.point, term, self.limit)
         tolerance = None if form.exact else FINAL_TOLERANCE
         return confirmed(refit(trial.point, term, form, tolerance), term, form, tolerance)
-
-    def _without(self, point: Point, held: Tensor) -> Point:
-        return Point(self.start.problem.reweighted((~held).double()), point.theta, point.outputs)
