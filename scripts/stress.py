@@ -14,13 +14,13 @@ from tqdm import tqdm
 
 import torchreg
 from torchreg.curvature.choose import choose_form
-from torchreg.data.batches import Batches
+from torchreg.data.examples import Examples
 from torchreg.problem.build import head_problem
 from torchreg.problem.head import find_head
 from torchreg.problem.links import IDENTITY
-from torchreg.tuning.audit import one_step_holds
-from torchreg.tuning.methods import starting_point
-from torchreg.tuning.scorers import OneStep
+from torchreg.tuning.check import one_step_holds
+from torchreg.tuning.estimators import LeaveOneOut
+from torchreg.tuning.start import starting_point
 
 GRID = np.arange(16, -12.01, -0.5)  # log factors on the chosen strength
 LIMIT = 2**31
@@ -56,18 +56,18 @@ def draw(seed: int) -> tuple[Data, str]:
 def excess_over_grid(reg: torchreg.Regularized, data: Data, result: torchreg.Result) -> float:
     """Relative to the lowest one-step score that real refits confirm; Poisson is measured as a deviance."""
     penalties = reg.penalties
-    batches = Batches((data.x, data.y), penalties.layout)
-    head = find_head(penalties.layout, batches.sample, IDENTITY)
-    start = starting_point(head_problem(head, reg.loss, batches, penalties.mask(), LIMIT))
+    examples = Examples((data.x, data.y), penalties.layout)
+    head = find_head(penalties.layout, examples.sample, IDENTITY)
+    start = starting_point(head_problem(head, reg.loss, examples, penalties.mask(), LIMIT))
     chosen = result.strength.double()
-    form = choose_form(start, penalties.term([chosen]), LIMIT, whole="per class" not in result.curvature)
-    scorer, trial, lowest = OneStep(start, penalties, form), None, math.inf
+    form = choose_form(start, penalties.term([chosen]), LIMIT)
+    estimator, trial, lowest = LeaveOneOut(start, penalties, form), None, math.inf
     saturated = float(np.mean(data.y - data.y * np.log(np.maximum(data.y, 1)))) if data.kind == "poisson" else 0
     for position in GRID:
-        trial = scorer([chosen * math.exp(position)], trial)
+        trial = estimator([chosen * math.exp(position)], trial)
         if position == 0:
             own = trial.risk
-        if trial.risk < lowest and (position >= 0 or one_step_holds(trial, scorer)):
+        if trial.risk < lowest and (position >= 0 or one_step_holds(trial, estimator)):
             lowest = trial.risk
         if position < 0 and trial.risk - saturated > 20 * (lowest - saturated):
             break

@@ -5,6 +5,8 @@ import torch
 from torch import nn
 
 import torchreg
+from torchreg.curvature import choose
+from torchreg.tuning import candidates
 
 LOSSES = {
     "ridge": nn.MSELoss,
@@ -78,3 +80,14 @@ def objective_gradient(reg, *batch):
     total = reg.loss(output if output.numel() != y.numel() else output.view(y.shape), y).mean() + reg.penalty()
     trained = [parameter for parameter in reg.parameters() if parameter.requires_grad]
     return max(float(part.abs().max()) for part in torch.autograd.grad(total, trained))
+
+
+def only_forms(monkeypatch, wanted):
+    """Let the plan choose only among the curvature forms that `wanted` accepts."""
+    offered = choose.offered_forms
+
+    def chosen(*problem):
+        return list(filter(wanted, offered(*problem)))
+
+    monkeypatch.setattr(candidates, "offered_forms", chosen)
+    monkeypatch.setattr(choose, "offered_forms", chosen)

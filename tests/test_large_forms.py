@@ -4,50 +4,55 @@ import pytest
 import scipy.sparse
 import torch
 import torch.nn.functional as F
-from helpers import LOSSES, flat, make, objective_gradient, wrap
+from helpers import LOSSES, flat, make, objective_gradient, only_forms, wrap
 from sklearn.datasets import load_digits
 from torch import nn
 
 from torchreg import Regularized, Status
-from torchreg.curvature import choose
+from torchreg.curvature.approximate import DiagonalForm, KroneckerForm
+from torchreg.curvature.coupled import CoupledForm
 from torchreg.data.store import RowStore
 from torchreg.problem import affine
 
 
 @pytest.mark.parametrize(
-    ("kind", "limit", "curvature"),
-    [("logistic", 1000, "diagonal"), ("ridge", 1000, "diagonal"), ("softmax", 300_000, "Kronecker")],
+    ("kind", "form", "curvature"),
+    [
+        ("logistic", DiagonalForm, "diagonal"),
+        ("ridge", DiagonalForm, "diagonal"),
+        ("softmax", KroneckerForm, "Kronecker"),
+    ],
 )
-def test_held_out_rows_choose_well_and_rejoin_the_fit(kind, limit, curvature, monkeypatch):
-    for threshold in ("MOST_BLOCKS", "NARROW_SIDE"):  # these only concern several outputs
-        monkeypatch.setattr(choose, threshold, 0)
+def test_held_out_rows_choose_well_and_rejoin_the_fit(kind, form, curvature, monkeypatch):
     x, y = make(kind, 200, 30)
     reg = wrap(kind, 30)
-    result = reg.fit((x, y), memory_limit=limit)
+    order = torch.randperm(200)
+    with monkeypatch.context() as patch:
+        only_forms(patch, lambda offer: isinstance(offer, form))
+        result, shuffled = reg.fit((x, y)), wrap(kind, 30).fit((x[order], y[order]))
     assert result.curvature.startswith(curvature)
     assert (result.status, result.terms) == (Status.CONVERGED, None)
     assert objective_gradient(reg, x, y) < 1e-3
     exact = wrap(kind, 30, strength=result.strength).fit((x, y), method="fixed")
     assert exact.risk < 1.02 * wrap(kind, 30).fit((x, y)).risk
-    order = torch.randperm(200)
-    assert wrap(kind, 30).fit((x[order], y[order]), memory_limit=limit).risk == pytest.approx(result.risk, rel=1e-3)
+    assert shuffled.risk == pytest.approx(result.risk, rel=1e-3)
 
 
 def test_class_blocks_choose_nearly_as_well_as_the_whole_matrix(monkeypatch):
     data = make("softmax", 900, 80, signal=2)
     blocks = wrap("softmax", 80).fit(data)
-    monkeypatch.setattr(choose, "CHEAP_COUPLING", 1e30)
+    only_forms(monkeypatch, lambda form: isinstance(form, CoupledForm))
     whole = wrap("softmax", 80).fit(data)
     assert ("per class" in blocks.curvature, "per class" in whole.curvature) == (True, False)
     assert wrap("softmax", 80, strength=blocks.strength).fit(data, method="fixed").risk < 1.001 * whole.risk
 
 
-@pytest.mark.parametrize("affordable", [2e9, 0], ids=["whole matrix", "folds"])
+@pytest.mark.parametrize("affordable", [True, False], ids=["whole matrix", "folds"])
 def test_class_blocks_do_not_choose_for_nearly_separable_classes(affordable, monkeypatch):
     x, y = load_digits(n_class=5, return_X_y=True)
     data = x[:60] / 16, y[:60]
     reg = Regularized(nn.Linear(64, 5), nn.CrossEntropyLoss())
-    monkeypatch.setattr(choose, "MOST_WANTED", affordable)
+    only_forms(monkeypatch, lambda form: form.rough or (affordable and isinstance(form, CoupledForm)))
     result = reg.fit(data)
     assert "fold" in result.score if not affordable else "per class" not in result.curvature
     assert (reg(torch.tensor(x[60:] / 16).float()).argmax(1).numpy() == y[60:]).mean() > 0.85

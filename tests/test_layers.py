@@ -10,7 +10,7 @@ from torch import nn
 from torch.func import grad
 
 import torchreg
-from torchreg.data.batches import Batch
+from torchreg.batch import Batch
 from torchreg.networks.gram import Rows
 from torchreg.problem.general import GeneralMap
 from torchreg.wrapped.layout import Layout
@@ -49,7 +49,7 @@ def test_three_orders_match_finite_differences(name):
     third = (far_above - 2 * above + 2 * below - far_below) / (2 * step**3)
     assert float(along(zero)) == pytest.approx(here, abs=1e-10)
     assert float(general.design(theta).apply(direction).sum()) == pytest.approx(first, rel=1e-3, abs=1e-6)
-    bend = general.bend(theta, torch.ones(6, 1, dtype=torch.float64))
+    bend = general.model_curvature(theta, torch.ones(6, 1, dtype=torch.float64))
     assert float(direction @ bend @ direction) == pytest.approx(second, rel=1e-3, abs=1e-6)
     assert float(grad(grad(grad(along)))(zero)) == pytest.approx(third, rel=5e-3, abs=1e-5)
     assert all(parameter is before[name] for name, parameter in model.named_parameters())

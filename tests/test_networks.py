@@ -108,7 +108,7 @@ def test_streaming_and_augmenting_loaders(loader):
 def test_a_tight_memory_limit_shrinks_the_sample_instead_of_refusing():
     reg = torchreg.Regularized(mlp(), nn.MSELoss())
     result = reg.fit(TRAIN, memory_limit=50_000)
-    assert int(result.score.split()[-2]) < 100
+    assert int(result.plan.partition(" examples")[0].split()[-1]) < 100
     assert loss_on_test(reg) < 2 * NOISE
 
 

@@ -3,18 +3,18 @@
 import numpy as np
 import pytest
 import torch
-from helpers import LOSSES, flat, make, wrap
+from helpers import LOSSES, flat, make, only_forms, wrap
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from torchreg import L2, Regularized, Status, TaskAffinity
-from torchreg.curvature import choose, dual, primal
+from torchreg import L2, Regularized, Status, TaskAffinity, plan
+from torchreg.cost import Cost
+from torchreg.curvature import outputs
 from torchreg.curvature.coupled import CoupledForm
 from torchreg.curvature.outputs import OutputsForm
 from torchreg.curvature.tasks import TasksForm
 from torchreg.models import MultiTaskLinear
-from torchreg.problem import build
-from torchreg.tuning import methods
+from torchreg.tuning import candidates
 
 each_problem = pytest.mark.parametrize(
     ("kind", "n", "d", "seed"),
@@ -94,7 +94,7 @@ class Opaque(nn.Module):
 def test_the_tuned_path_gives_the_general_paths_answer(kind, monkeypatch):
     data = make(kind)
     tuned = wrap(kind).fit(data)
-    monkeypatch.setattr(build, "is_affine", lambda *_: False)
+    monkeypatch.setattr(plan, "is_affine", lambda *_: False)
     general = Regularized(Opaque(5, 3 if kind == "softmax" else 1), LOSSES[kind]()).fit(data)
     assert (tuned.path, general.path) == ("affine", "general")
     assert float(general.strength) == pytest.approx(float(tuned.strength), rel=5e-3)
@@ -125,9 +125,9 @@ def test_an_offset_after_the_head_is_kept():
 
 
 FORMS = {
-    "primal": lambda features: OutputsForm([primal.Primal(features, 1e9)], 0, 1),
-    "dual": lambda features: OutputsForm([dual.Dual(dual.RowGram(features))], 0, 1),
-    "tasks": lambda features: TasksForm(0, 1),
+    "primal": lambda point: OutputsForm(point, False, 1, 2**30),
+    "dual": lambda point: OutputsForm(point, True, 1, 2**30),
+    "tasks": lambda point: TasksForm(),
 }
 
 
@@ -136,8 +136,14 @@ FORMS = {
 @pytest.mark.parametrize("kind", ["ridge", "logistic", "poisson"])
 def test_exact_forms_agree(kind, d, form, monkeypatch):
     data, found = problem(kind, 40, d, 0), []
-    for make_form in (lambda _: CoupledForm(0, 1), FORMS[form]):
-        monkeypatch.setattr(methods, "choose_form", lambda point, *_, make=make_form: make(point.design.features))
+    for make_form in (lambda _: CoupledForm(), FORMS[form]):
+
+        def offered(point, *_, make_form=make_form):
+            form = make_form(point)
+            form.work, form.cost = 0, Cost(0, 1, scores=1)
+            return [form]
+
+        monkeypatch.setattr(candidates, "offered_forms", offered)
         fixed = wrap(kind, d, L2(per="feature"), strength=torch.linspace(0.5, 4, d))
         found.append([fixed.fit(data, method="fixed").risk, flat(fixed), wrap(kind, d, L2(per="feature")).fit(data)])
     assert found[1][0] == pytest.approx(found[0][0], rel=1e-9)
@@ -150,9 +156,11 @@ def test_task_blocks_agree_with_the_whole_matrix(kind, monkeypatch):
     x, y = make(kind, 400, 8, signal=3)
     task = torch.randint(6, (400,))
     x, results = x * (1 - 2 * (task % 2))[:, None], []
-    for cheap in (0, 1e30):
-        monkeypatch.setattr(choose, "CHEAP_TASKS", cheap)
-        results.append(Regularized(MultiTaskLinear(8, 7).double(), LOSSES[kind](), TaskAffinity()).fit((x, task, y)))
+    for form in (TasksForm, CoupledForm):
+        reg = Regularized(MultiTaskLinear(8, 7).double(), LOSSES[kind](), TaskAffinity())
+        with monkeypatch.context() as patch:
+            only_forms(patch, lambda offer, form=form: isinstance(offer, form))
+            results.append(reg.fit((x, task, y)))
     assert [result.curvature[:5] for result in results] == ["task ", "p x p"]
     assert results[0].risk == pytest.approx(results[1].risk, rel=1e-6)
     torch.testing.assert_close(results[0].strength, results[1].strength, rtol=0.01, atol=1e-6)
@@ -165,7 +173,7 @@ def test_float32_products_and_a_reused_basis_give_the_float64_answer(kind, n, d,
     fast = wrap(kind, d, dtype=dtype)
     result = fast.fit(data)
     for threshold in ("FAST_FROM", "FAST_QUADRATIC_FROM"):
-        monkeypatch.setattr(choose, threshold, np.inf)
+        monkeypatch.setattr(outputs, threshold, np.inf)
     exact = wrap(kind, d, strength=result.strength)
     assert exact.fit(data, method="fixed").risk == pytest.approx(result.risk, rel=5e-5)
     torch.testing.assert_close(flat(fast).double(), flat(exact), rtol=0, atol=1e-4)

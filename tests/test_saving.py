@@ -65,3 +65,8 @@ def test_an_unfitted_wrapper_round_trips():
     fresh.load_state_dict(JOBS["ridge"]()[0].state_dict())
     assert fresh.strength is None
     assert fresh.penalty() == 0
+
+
+def test_results_of_format_1_keep_opening():
+    for saved in torch.load(SAVED.with_name("format_1_results.pt"), weights_only=True).values():
+        assert (str(saved["result"]), saved["result"].plan) == (saved["text"], "")

@@ -7,7 +7,7 @@ from helpers import brute_force_risk, derivatives, flat, make, newton_fit, wrap
 from torch import nn
 
 from torchreg import L2, Regularized, Status
-from torchreg.curvature import choose
+from torchreg.curvature import outputs
 from torchreg.curvature.factor import Factor
 from torchreg.losses import SmoothHinge
 from torchreg.problem.products import lower_product, mirrored, product
@@ -74,7 +74,7 @@ def test_rows_without_curvature_can_be_left_out_of_the_dual(per, monkeypatch):
         return reg.fit(data, method=method), flat(reg)
 
     (whole, weights), tuned = fit(5.0, "fixed"), fit(None, "auto")[0]
-    monkeypatch.setattr(choose, "THINNED_FROM", 0)
+    monkeypatch.setattr(outputs, "THINNED_FROM", 0)
     thinned, thinned_weights = fit(5.0, "fixed")
     assert "rows with curvature" in thinned.curvature
     assert "rows with curvature" not in whole.curvature
@@ -149,7 +149,7 @@ def test_a_weak_penalty_on_wide_data(kind, strength):
 
 
 def test_a_few_huge_rows_do_not_push_the_others_out_of_the_dual(monkeypatch):
-    monkeypatch.setattr(choose, "THINNED_FROM", 0)
+    monkeypatch.setattr(outputs, "THINNED_FROM", 0)
     x, y = make("logistic", 100, 120)
     x[:3] *= 1e3
     reg = wrap("logistic", 120, strength=1e7)

@@ -2,8 +2,8 @@
 
 from . import losses, models, theory
 from .errors import FitError, InputError, MemoryLimitError, PrecisionWarning, TorchregError
+from .hybrid.generative import Generative
 from .regularized import Regularized
-from .regularizers.generative import Generative
 from .regularizers.l2 import L2
 from .regularizers.task_affinity import TaskAffinity
 from .result import Result, Status, Step, Terms

@@ -12,11 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import ranks
-from .adaptive import AdaptiveLoss
-from .data.batches import Batches
-from .data.tensors import as_tensor
+from .data.examples import Examples
 from .errors import InputError
+from .problem.example_loss import DataShapedLoss
+from .tensors import as_tensor
 
 __all__ = [
     "Exponential",
@@ -33,7 +32,7 @@ SPREAD_SHARE = 0.1  # the default width and epsilon, as a share of the targets' 
 NORMAL_QUARTILE = 0.6745  # makes the median deviation of normal data its standard deviation
 
 
-class _Pointwise(AdaptiveLoss):
+class _Pointwise(DataShapedLoss):
     """One function of each output and its target, reduced as in `torch.nn`."""
 
     def __init__(self, reduction: str = "mean") -> None:
@@ -49,7 +48,7 @@ class _Pointwise(AdaptiveLoss):
     def pointwise(self, output: Tensor, target: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def adapt(self, batches: Batches) -> None:
+    def adapt(self, examples: Examples) -> None:
         pass
 
 
@@ -76,8 +75,8 @@ class _OfMargin(_Pointwise):
     def of_margin(self, margin: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def adapt(self, batches: Batches) -> None:
-        labels = _counted_targets(batches).unique().tolist()
+    def adapt(self, examples: Examples) -> None:
+        labels = _counted_targets(examples).unique().tolist()
         if labels in ([-1], [0], [1]):
             raise InputError("The targets hold only one class. A classifier needs examples of at least two.")
         if labels not in ([-1, 1], [0, 1]):
@@ -141,9 +140,9 @@ class SmoothEpsilonInsensitive(_Pointwise):
         residual = output - target
         return _ramp(residual - epsilon, width) + _ramp(-residual - epsilon, width)
 
-    def adapt(self, batches: Batches) -> None:
+    def adapt(self, examples: Examples) -> None:
         if self._epsilon is None or self._width is None:
-            self.spread.fill_(_spread(_counted_targets(batches)))
+            self.spread.fill_(_spread(_counted_targets(examples)))
 
     def _or_default(self, given: float | None, target: Tensor | None = None) -> float:
         if given is not None:
@@ -184,11 +183,11 @@ def _spread(targets: Tensor) -> float:
     return float(deviations.median()) / NORMAL_QUARTILE or float(deviations.mean()) or 1.0
 
 
-def _counted_targets(batches: Batches) -> Tensor:
-    if not isinstance(batches.sample.targets, Tensor):
+def _counted_targets(examples: Examples) -> Tensor:
+    if not isinstance(examples.sample.targets, Tensor):
         raise InputError("The losses of torchreg.losses need one tensor of targets.")
-    parts = [batch.targets if batch.weights is None else batch.targets[batch.weights > 0] for batch in batches]
-    targets = torch.cat(ranks.gathered(torch.cat(parts), batches.layout.device)).double()
+    parts = [batch.targets if batch.weights is None else batch.targets[batch.weights > 0] for batch in examples]
+    targets = torch.cat(parts).double()
     if not len(targets):
         raise InputError("Every example has zero weight, so nothing can be fitted.")
     return targets

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .data.tensors import map_arrays
+from .tensors import map_arrays
 
 _ALONE = ContextVar("alone", default=False)
 

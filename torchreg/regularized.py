@@ -8,21 +8,20 @@ import torch
 from torch import Tensor, nn
 
 from . import ranks
-from .adaptive import AdaptiveLoss
-from .data.batches import Batches
+from .data.examples import Examples
 from .data.reader import Unpack
 from .errors import FitError, InputError
-from .fitting import Job, check_adaptive, check_method, prepare, run
+from .fitting import check_data_shaped, check_options, prepare, run
 from .memory import checked_limit
 from .networks.learner import Learner, is_due
-from .networks.methods import Trainer
 from .networks.optimizers import check_no_decay
 from .networks.step_penalty import step_penalty
-from .problem.example_loss import LossFunction
+from .problem.example_loss import DataShapedLoss, LossFunction
 from .regularizers.l2 import L2
 from .regularizers.penalties import AnyRegularizer, Penalties, Strengths
 from .report import Reporter, log_step
 from .result import Result, Step
+from .tuning.request import DataShapedModel, FitRequest, Trainer
 from .wrapped.guard import full_precision, modes_kept, random_state_kept, undone_on_error
 from .wrapped.layout import Layout, checked_module
 
@@ -62,7 +61,7 @@ class Regularized(nn.Module):
         self.model, self.unpack = checked_module(model), unpack
         # Kept out of the module tree: their tensors are settings, not state.
         self.__dict__.update(loss=loss, regularizer=regularizer, _penalties=None, _step_penalty=None)
-        if isinstance(loss, AdaptiveLoss):
+        if isinstance(loss, DataShapedLoss):
             self._modules["loss"] = loss
         penalties = self.penalties
         device = penalties.layout.device
@@ -82,7 +81,10 @@ class Regularized(nn.Module):
         bound: Penalties | None = self.__dict__["_penalties"]
         state = _describe_trained(self._modules["model"], [self.regularizer])
         if bound is None or state != self.__dict__["_bound_to"]:
-            bound = Penalties(self.regularizer, Layout(self.model))
+            layout = Layout(self.model)
+            if isinstance(layout.model, DataShapedModel):
+                layout.model.check_regularizer(self.regularizer)
+            bound = Penalties(self.regularizer, layout)
             for penalty, seen in zip(bound, self._data_seen(), strict=False):
                 penalty.seen = seen
             self.__dict__.update(_penalties=bound, _bound_to=state, _seen=[])
@@ -140,6 +142,7 @@ class Regularized(nn.Module):
         data: Any,
         *stray: Any,
         method: str = "auto",
+        path: str | None = None,
         trainer: Callable[["Regularized", float], object] | None = None,
         sample_weight: Any = None,
         groups: Any = None,
@@ -152,6 +155,7 @@ class Regularized(nn.Module):
         Args:
             data: A tuple of tensors or arrays, a `Dataset`, or any re-iterable of batches.
             method: "auto", "fixed", or the paper's "plugin", "oracle_plugin" or "plugin_cv".
+            path: "affine", "general" or "network", to overrule the plan.
             trainer: Your own loop as `train(reg, fraction)`. It minimises `loss + reg.penalty()` from the present
                 weights, for that share of a full run. Its calls add up to one and a half runs.
             sample_weight: How much each example counts in the mean loss, in the fit and in the score alike.
@@ -167,8 +171,8 @@ class Regularized(nn.Module):
         # Strengths of other parameters than are now trained stand in the way of no new search.
         stale = method != "fixed" and len(self.strengths) != penalties.size
         layout, known = penalties.layout, None if stale else self._known_strengths()
-        check_method(method, known is not None, trainer)
-        check_adaptive(layout.model, own_loop=trainer is not None)
+        check_options(method, path, known is not None, trainer)
+        check_data_shaped(layout.model, own_loop=trainer is not None)
         own_loop = None if trainer is None else self._own_loop(trainer)
         with (
             full_precision(layout.device),
@@ -178,11 +182,9 @@ class Regularized(nn.Module):
             closing(Reporter(writer, progress)) as reporter,
         ):
             self.model.eval()
-            batches = Batches(data, layout, self.unpack, sample_weight, groups)
+            examples = Examples(data, layout, self.unpack, sample_weight, groups)
             limit = checked_limit(memory_limit, layout.device)
-            for penalty in penalties if trainer is None else ():
-                penalty.initialise(batches)
-            outcome = run(Job(self.loss, penalties, batches, method, known, reporter, limit, own_loop))
+            outcome = run(FitRequest(self.loss, penalties, examples, method, known, reporter, limit, own_loop, path))
             if not outcome.theta.to(layout.dtype).isfinite().all():
                 raise FitError(f"The fit diverged: its weights are not finite in {layout.dtype}. Rescale the data.")
             reporter.finish(outcome.result)
@@ -223,7 +225,7 @@ class Regularized(nn.Module):
         if not is_due(calls + 1):
             self.updates = self.updates + 1
             return None
-        check_adaptive(layout.model, own_loop=True)
+        check_data_shaped(layout.model, own_loop=True)
         with (
             full_precision(layout.device),
             modes_kept(self),
@@ -231,12 +233,12 @@ class Regularized(nn.Module):
             self._data_forgotten_on_error(),
         ):
             self.model.eval()
-            batches = Batches(data, layout, self.unpack, sample_weight)
+            examples = Examples(data, layout, self.unpack, sample_weight)
             if not calls:
-                prepare(loss, batches)
-            for penalty in penalties:
-                penalty.prepare(batches)
-            learner = Learner(loss, penalties, batches, checked_limit(memory_limit, layout.device))
+                prepare(loss, examples)
+            if not penalties.prepared:
+                penalties.prepare(examples)
+            learner = Learner(loss, penalties, examples, checked_limit(memory_limit, layout.device))
             lesson = learner.learn(self._known_strengths(), calls)
             self.updates = self.updates + 1
             if not any(ranks.gathered(lesson.reading.effective_parameters, layout.device)):

@@ -72,6 +72,7 @@ class Result:
     curvature: str
     score: str
     plugin_strength: Tensor | None = None  # the paper's estimate, before negative values are set to 0
+    plan: str = ""  # what was chosen, and why
 
     @property
     def optimism(self) -> float:
@@ -109,6 +110,7 @@ class Result:
             ("score", self.score),
             ("curvature", f"{self.curvature} ({self.path} path)"),
         ]
+        rows += [("plan", self.plan)] * bool(self.plan)
         width = max(len(name) for name, _ in rows)
         return "\n".join(f"{name:<{width}}  {text}" for name, text in rows)
 

@@ -18,7 +18,6 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 from torch import Tensor, nn
 
 from . import losses
-from .data.tensors import as_tensor
 from .errors import InputError
 from .models.kernel_machine import KernelMachine
 from .models.zero_linear import zero_linear
@@ -27,6 +26,7 @@ from .regularized import Regularized
 from .regularizers.l2 import L2
 from .regularizers.patterns import suggestion
 from .result import Status
+from .tensors import as_tensor
 from .wrapped.layout import checked_device
 
 __all__ = ["RegularizedClassifier", "RegularizedRegressor"]

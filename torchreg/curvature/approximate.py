@@ -1,28 +1,41 @@
 """Preconditioners for problems too large to factorize. They cannot score, so held-out rows do."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
+from ..cost import Cost
 from ..problem.designs import HeadDesign, SharedDesign
+from ..problem.features import Features
 from ..problem.problem import Point
 from ..problem.products import float32_is_full
-from ..regularizers.terms import Term
-from .base import Curvature, Form, Purpose
+from ..regularizers.terms import PenaltyTerm
+from .base import Curvature, Form, Purpose, step_work
 from .factor import Factor
 from .primal import diagonalize
 
-RELIEF_FLOOR = 1e-6  # of a low-rank part's diagonal that stays in the diagonal, or Woodbury's two terms would cancel
+DIAGONAL_FLOOR = 1e-6  # of a low-rank part's diagonal that stays in the diagonal, or Woodbury's two terms would cancel
+# Usual steps in a refit. Sparse columns are nearly orthogonal, and dense ones seldom are.
+SPARSE_STEPS, DENSE_STEPS, KRONECKER_STEPS = 10, 60, 25
 
 
 class DiagonalForm(Form):
-    exact, patience, cost = False, 12, float("inf")
+    exact, patience = False, 12
 
-    def __call__(self, point: Point, term: Term, purpose: Purpose) -> Curvature:
-        design, stiff = point.design, term.stiff_directions(point.theta)
-        diagonal = point.diagonal + term.diagonal(point.theta) + RELIEF_FLOOR * stiff.square().sum(1)
+    @classmethod
+    def offers(cls, point: Point, term: PenaltyTerm, limit: int) -> Iterator[Form]:
+        form, design = cls(), point.design
+        sparse = isinstance(design, SharedDesign) and design.features.sparse
+        form.cost = Cost(0, (SPARSE_STEPS if sparse else DENSE_STEPS) * step_work(point))
+        yield form
+
+    def __call__(self, point: Point, term: PenaltyTerm, purpose: Purpose) -> Curvature:
+        design, low_rank = point.design, term.low_rank_part(point.theta)
+        diagonal = point.diagonal + term.diagonal(point.theta) + DIAGONAL_FLOOR * low_rank.square().sum(1)
         is_head = isinstance(design, HeadDesign) and design.index.numel() == design.size
         base = Centred(diagonal, point) if is_head else Diagonal(diagonal)
-        return Stiffened(base, stiff) if stiff.numel() else base
+        return PlusLowRank(base, low_rank) if low_rank.numel() else base
 
 
 class Diagonal(Curvature):
@@ -50,29 +63,29 @@ class Centred(Diagonal):
         masses = self.design.row_sums(point.curvature).clamp(min=1e-300)
         means = self.design.pull(point.curvature)[index] / masses.sqrt()[:, None]
         centred = diagonal - self.design.scatter(means.square())
-        super().__init__(centred.maximum(RELIEF_FLOOR * diagonal))
+        super().__init__(centred.maximum(DIAGONAL_FLOOR * diagonal))
         scaled = means * self.inverse[index]
-        self.relief = scaled * (1 + (scaled * means).sum(1, keepdim=True)).rsqrt()
+        self.correction = scaled * (1 + (scaled * means).sum(1, keepdim=True)).rsqrt()
 
     def solve(self, vector: Tensor) -> Tensor:
-        along = (self.relief * vector[self.design.index]).sum(1, keepdim=True)
-        return self.inverse * vector - self.design.scatter(along * self.relief)
+        along = (self.correction * vector[self.design.index]).sum(1, keepdim=True)
+        return self.inverse * vector - self.design.scatter(along * self.correction)
 
     def variances(self) -> Tensor:
-        return self.inverse - self.design.scatter(self.relief.square())
+        return self.inverse - self.design.scatter(self.correction.square())
 
 
-class Stiffened(Curvature):
-    """Another preconditioner's matrix plus stiff stiff^T, which the Woodbury identity inverts."""
+class PlusLowRank(Curvature):
+    """Another preconditioner's matrix plus U U^T, which the Woodbury identity inverts."""
 
-    def __init__(self, base: Curvature, stiff: Tensor) -> None:
+    def __init__(self, base: Curvature, low_rank: Tensor) -> None:
         self.base, self.name = base, base.name
-        scaled = torch.stack([base.solve(column) for column in stiff.T])
-        values, vectors = torch.linalg.eigh(scaled @ stiff)
-        self.relief = (vectors * (1 + values).rsqrt()).T @ scaled
+        scaled = torch.stack([base.solve(column) for column in low_rank.T])
+        values, vectors = torch.linalg.eigh(scaled @ low_rank)
+        self.correction = (vectors * (1 + values).rsqrt()).T @ scaled
 
     def solve(self, vector: Tensor) -> Tensor:
-        return self.base.solve(vector) - (self.relief @ vector) @ self.relief
+        return self.base.solve(vector) - (self.correction @ vector) @ self.correction
 
     def variances(self) -> Tensor:
         return self.base.variances()
@@ -81,18 +94,35 @@ class Stiffened(Curvature):
 class KroneckerForm(Form):
     """Every output's block is taken as a multiple of one Gram matrix, plus a multiple of one penalty."""
 
-    exact, patience, cost = False, 25, float("inf")
+    exact, patience = False, 25
 
-    def __init__(self) -> None:
+    def __init__(self, features: Features, fast: bool, limit: int) -> None:
+        self.features, self.fast, self.limit = features, fast, limit
         self._basis: tuple[Tensor, Tensor] | None = None
 
-    def __call__(self, point: Point, term: Term, purpose: Purpose) -> Curvature:
+    @classmethod
+    def offers(cls, point: Point, term: PenaltyTerm, limit: int) -> Iterator[Form]:
+        design = point.design
+        if not isinstance(design, SharedDesign) or design.index.numel() != design.size or term.dense:
+            return
+        features, columns = design.features, design.features.columns
+        if columns <= features.rows and not features.sparse:
+            form = cls(features, float32_is_full(point.theta.device), limit)
+            step = step_work(point) + 4 * design.size * columns
+            form.cost = Cost(48 * columns**2, KRONECKER_STEPS * step, features.gram_work(False) / 2 + 6 * columns**3)
+            yield form
+
+    def begin(self) -> None:
+        if self.fast:
+            self.features.round(self.limit / 4)
+
+    def __call__(self, point: Point, term: PenaltyTerm, purpose: Purpose) -> Curvature:
         design = point.design
         assert isinstance(design, SharedDesign)
         penalties = term.diagonal(point.theta)[design.index]
         if self._basis is None:
             weights = point.curvature.mean(1)
-            gram = design.features.gram(weights / weights.sum(), fast=float32_is_full(weights.device))
+            gram = design.features.gram(weights / weights.sum(), self.fast)
             gram.diagonal().mul_(1 + 1e-5)  # above float32 rounding
             penalty = penalties.mean(0) / weights.sum()
             vectors = diagonalize(Factor(gram + penalty.diag()), penalty)[1]

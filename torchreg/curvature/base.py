@@ -1,11 +1,16 @@
 """The two classes that a new curvature form implements."""
 
+import math
+from collections.abc import Iterable
 from enum import Enum, auto
 
 from torch import Tensor
 
+from ..cost import READ, STEP, Cost
 from ..problem.problem import Point
-from ..regularizers.terms import Term
+from ..regularizers.terms import PenaltyTerm
+
+MOST_PATIENCE = 30
 
 
 class Purpose(Enum):
@@ -47,34 +52,58 @@ class Curvature:
 class Form:
     """Makes the `Curvature` at any point of one problem, and keeps what can serve the next."""
 
-    cost: float  # multiplications in one factorization
+    cost: Cost
+    work = math.inf  # of one factorization
     patience = 1  # refit steps that one factorization should serve
     exact = True  # False if it is only a preconditioner and cannot score
     rough = False  # True if its score leaves out the coupling of classes
     drifts = False  # True if its approximation depends on what it was asked before
 
-    def __call__(self, point: Point, term: Term, purpose: Purpose) -> Curvature:
+    @classmethod
+    def offers(cls, point: Point, term: PenaltyTerm, limit: int) -> Iterable["Form"]:
+        """The forms of this kind that suit the problem, each with its `cost`. Nothing large is made yet."""
         raise NotImplementedError
+
+    def begin(self) -> None:
+        """Called once it has been chosen."""
+
+    def __call__(self, point: Point, term: PenaltyTerm, purpose: Purpose) -> Curvature:
+        raise NotImplementedError
+
+    @property
+    def fitter(self) -> str:
+        return "Newton's method" if self.exact else "preconditioned L-BFGS"
 
     @property
     def costly(self) -> bool:
         """Whether arithmetic outweighs Python's overhead, so that precision beyond the noise costs time."""
-        return self.cost > 3e6
+        return self.work > STEP
 
 
 class Reused(Form):
     """One factorization for every step, where the fit will barely move."""
 
-    cost, patience = float("inf"), 30
+    patience = MOST_PATIENCE
 
     def __init__(self, curvature: Curvature) -> None:
         self.curvature = curvature
 
-    def __call__(self, point: Point, term: Term, purpose: Purpose) -> Curvature:
+    def __call__(self, point: Point, term: PenaltyTerm, purpose: Purpose) -> Curvature:
         return self.curvature
 
 
-def patience_for(cost: float, pass_entries: float) -> int:
-    """Refit steps, each two memory-bound passes over the data, that take as long as one factorization."""
-    steps = cost / (15 * pass_entries + 4e6)
-    return 1 if steps < 1 else min(3 + int(steps), 30)
+def step_work(point: Point) -> float:
+    """One refit step: J and its transpose, the loss, and L-BFGS's sums over the parameters."""
+    return STEP + point.design.work + READ * (10 * point.outputs.numel() + 25 * len(point.theta))
+
+
+def patience_for(work: float, point: Point) -> int:
+    """Refit steps that take as long as one factorization."""
+    steps = work / step_work(point)
+    return 1 if steps < 1 else min(3 + int(steps), MOST_PATIENCE)
+
+
+def newton_work(work: float, point: Point) -> float:
+    """A refit with exact factorizations of this work. Dear ones are renewed less often."""
+    step = step_work(point)
+    return work + 2 * step if point.is_quadratic else min(4 * (work + step), 1.5 * work + 12 * step)

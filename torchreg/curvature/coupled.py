@@ -1,12 +1,16 @@
 """The whole p x p matrix: any model, loss and penalty, while p is small."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
+from ..cost import FITS, READ, Cost
+from ..problem.designs import HeadDesign
 from ..problem.families import Autodiff
 from ..problem.problem import Point
-from ..regularizers.terms import Term
-from .base import Curvature, Form, Purpose
+from ..regularizers.terms import PenaltyTerm
+from .base import Curvature, Form, Purpose, newton_work, patience_for
 from .factor import Factor
 from .leave_out import example_shifts, group_shifts
 from .softmax import with_biases_pinned
@@ -15,12 +19,25 @@ from .softmax import with_biases_pinned
 class CoupledForm(Form):
     """The exact Hessian where that is positive semi-definite, else Gauss-Newton."""
 
-    def __init__(self, cost: float, patience: int) -> None:
-        self.cost, self.patience = cost, patience
+    def __init__(self, patience: int = 1) -> None:
+        self.patience = patience
         self._hessian: Tensor | None = None
         self._gram: Tensor | None = None
 
-    def __call__(self, point: Point, term: Term, purpose: Purpose) -> Curvature:
+    @classmethod
+    def offers(cls, point: Point, term: PenaltyTerm, limit: int) -> Iterator[Form]:
+        problem, (n, count), size = point.problem, point.outputs.shape, len(point.theta)
+        rows = n if problem.map.affine and isinstance(point.design, HeadDesign) else n * count
+        work = rows * size**2 + size**3 / 3
+        stored = size * (n * count if problem.groups is not None else n if term.reads_data else 0)
+        interacting = 0 if problem.losses.family.separable else n * count**2
+        form = cls(patience_for(work, point) if problem.map.affine else 20)
+        form.work = work
+        scores = FITS * (2 * work + 2 * size**3 / 3 + n * count**3 * READ)
+        form.cost = Cost(8 * (6 * size**2 + 3 * stored + 3 * interacting), newton_work(work, point), scores=scores)
+        yield form
+
+    def __call__(self, point: Point, term: PenaltyTerm, purpose: Purpose) -> Curvature:
         penalty = term.hessian(point.theta)
         hessian = point.hessian
         reusable = point.problem.map.affine and self._hessian is not None and self._hessian.equal(hessian)
@@ -28,9 +45,13 @@ class CoupledForm(Form):
             self._hessian, self._gram = hessian, point.design.gram(hessian)
         matrix = with_biases_pinned(penalty.added_to(self._gram), point)
         flat = point.is_flat
-        bend = None if purpose is Purpose.STEP and not flat else point.problem.map.bend(point.theta, point.gradient)
-        if bend is not None:
-            factor = Factor(matrix + bend)
+        model_curvature = (
+            None
+            if purpose is Purpose.STEP and not flat
+            else point.problem.map.model_curvature(point.theta, point.gradient)
+        )
+        if model_curvature is not None:
+            factor = Factor(matrix + model_curvature)
             if flat or not factor.indefinite:
                 return Coupled(factor, point, hessian, term, "exact Hessian")
         factor = Factor(matrix)
@@ -43,7 +64,7 @@ class CoupledForm(Form):
 
 
 class Coupled(Curvature):
-    def __init__(self, factor: Factor, point: Point, hessian: Tensor, term: Term, name: str) -> None:
+    def __init__(self, factor: Factor, point: Point, hessian: Tensor, term: PenaltyTerm, name: str) -> None:
         self.factor, self.point, self.hessian, self.term = factor, point, hessian, term
         self.name = f"p x p, {name}"
 

@@ -187,8 +187,8 @@ class DualBlock(Block):
         dual = inverses[:, :, None] * pushed - solved @ (covariances @ (solved.mT @ pushed))
         change = (1 / factors - 1)[:, None, None] * _turned(vectors, dual) / self.scale
         solved = _turned(vectors, solved)
-        slack = inverses @ vectors.square().T - (solved @ covariances * solved).sum(2)
-        yield slice(None), change, (1 - slack) / self.scale[:, 0].square()
+        remainder = inverses @ vectors.square().T - (solved @ covariances * solved).sum(2)
+        yield slice(None), change, (1 - remainder) / self.scale[:, 0].square()
 
     @cached_property
     def _residual_maker(self) -> Tensor:

@@ -3,20 +3,20 @@
 import torch
 from torch import Tensor
 
-LEAST_SLACK = 1e-13  # 1 - leverage, for an example that alone decides an unpenalised parameter
+LEAST_REMAINDER = 1e-13  # 1 - leverage, for an example that alone decides an unpenalised parameter
 GROUP_ENTRIES = 2**23
 
 
 def scalar_shifts(leverage: Tensor, gradient: Tensor, curvature: Tensor) -> Tensor:
     """Outputs that do not interact."""
-    return leverage * gradient / (1 - leverage * curvature).clamp(min=LEAST_SLACK)
+    return leverage * gradient / (1 - leverage * curvature).clamp(min=LEAST_REMAINDER)
 
 
 def example_shifts(kernels: Tensor, gradient: Tensor, hessian: Tensor, push: Tensor | float = 0.0) -> Tensor:
     """Outputs that interact. `push` is J A^-1 times any further gradient that leaves with the example."""
     first_order = (kernels * gradient[:, None]).sum(2) + push
     if gradient.shape[1] == 1:
-        return first_order / (1 - kernels[:, 0] * hessian).clamp(min=LEAST_SLACK)
+        return first_order / (1 - kernels[:, 0] * hessian).clamp(min=LEAST_REMAINDER)
     product = kernels @ hessian if hessian.ndim == 3 else kernels * hessian[:, None]
     return _solve_removed(product, first_order[:, :, None])[:, :, 0]
 
@@ -49,5 +49,5 @@ def group_shifts(whitened: Tensor, gradient: Tensor, hessian: Tensor, groups: Te
 def _solve_removed(share: Tensor, right: Tensor) -> Tensor:
     """(Id - share)^-1 right."""
     matrix = -share
-    matrix.diagonal(dim1=1, dim2=2).add_(1 + LEAST_SLACK)
+    matrix.diagonal(dim1=1, dim2=2).add_(1 + LEAST_REMAINDER)
     return torch.linalg.solve_ex(matrix, right).result

@@ -1,30 +1,98 @@
 """One block for each output of a linear head. Exact if the outputs do not interact in the loss."""
 
-from collections.abc import Callable
+import copy
+import math
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
+from ..cost import CALL, FITS, READ, Cost
 from ..problem.designs import SharedDesign
 from ..problem.problem import Point
-from ..regularizers.terms import Term
-from .base import Curvature, Form, Purpose
+from ..problem.products import float32_is_full
+from ..regularizers.terms import PenaltyTerm
+from .base import Curvature, Form, Purpose, newton_work, patience_for, step_work
 from .block import Block
+from .dual import Dual, RowGram
 from .leave_out import group_shifts, scalar_shifts
+from .primal import Primal
 
 BlockMaker = Callable[[Tensor, Tensor, Purpose], Block]
 
+# Multiplications in a Gram matrix from which float32 pays. A quadratic loss has an exact score, worth its digits.
+FAST_FROM, FAST_QUADRATIC_FROM = 5e6, 1e8
+THINNED_FROM = 800  # rows, in the dual
+MOST_LOAD = 1e8  # of one column, over that of all the others
+
 
 class OutputsForm(Form):
-    def __init__(
-        self, makers: list[BlockMaker], cost: float, patience: int, drifts: bool = False, rough: bool = False
-    ) -> None:
-        self.makers, self.cost, self.patience = makers, cost, patience
-        self.drifts, self.rough = drifts, rough
-
-    def __call__(self, point: Point, term: Term, purpose: Purpose) -> Curvature:
+    def __init__(self, point: Point, dual: bool, distinct: int, limit: int) -> None:
+        """`distinct` is 1 if the outputs share one block, and else their number."""
         assert isinstance(point.design, SharedDesign)
-        weights, count = point.curvature, len(self.makers)
+        self.features, self.limit = point.design.features, limit
+        problem, features, count = point.problem, self.features, point.outputs.shape[1]
+        n, columns, quadratic = features.rows, features.columns, point.is_quadratic
+        side = n if dual else columns
+        # Least squares on a nearly square matrix is too ill-conditioned for float32.
+        delicate = quadratic and max(n, columns) <= 4 * side
+        large = n * columns * side > (FAST_QUADRATIC_FROM if quadratic else FAST_FROM)
+        self.fast = large and not delicate and not features.sparse and float32_is_full(point.theta.device)
+        self.drifts, self.rough = self.fast and not dual, not problem.losses.family.separable
+        gram = RowGram(features, self.fast)
+        thins = n >= THINNED_FROM and not quadratic and problem.groups is None
+        self.makers: list[BlockMaker] = [
+            Dual(gram, thins) if dual else Primal(features, limit / 8 / distinct, self.fast) for _ in range(distinct)
+        ]
+
+        product, calls = features.gram_work(dual) / (1 + self.fast), 20 * CALL * (distinct - 1)
+        self.work = distinct * (side**3 + 2 * features.gram_work(dual) / (distinct if dual else 1))
+        renewal = distinct * (side**3 / 3 + 4 * READ * side**2 + (0 if dual or quadratic else product)) + calls
+        self.patience = max(patience_for(distinct * n**3 / 3 if dual else self.work, point), 15 * self.rough)
+        leverages = 0 if dual else features.product_work(side) / (1 + self.fast)
+        scores = FITS * (distinct * (side**3 / 3 + leverages) + renewal)
+        if distinct == 1 and not self.rough:  # one eigenbasis serves a scan, and all of a quadratic's scores
+            scores = 4 * side**3 + leverages + (0 if quadratic else scores)
+        # Class blocks only estimate the optimism well with several rows for each parameter.
+        scarce = self.rough and columns <= n < 3 * count * columns
+        self.cost = Cost(
+            8 * side**2 * (4 + 4 * distinct) + (24 * n * side if problem.groups is not None else 0),
+            newton_work(renewal, point) + (15 * (step_work(point) + calls) if self.rough else 0),
+            product if dual or quadratic else 0,
+            math.inf if scarce else scores,
+        )
+
+    @classmethod
+    def offers(cls, point: Point, term: PenaltyTerm, limit: int) -> Iterator[Form]:
+        design = point.design
+        if not isinstance(design, SharedDesign) or design.index.numel() != design.size or term.reads_data:
+            return
+        if (term.dense and 48 * design.size**2 > limit) or not (penalty := term.hessian(point.theta)).separates(
+            design.index
+        ):
+            return
+        (n, count), rows, distinct = point.outputs.shape, penalty.base[design.index], 1
+        if count > 1:  # outputs share one block if their curvature does not depend on the fit
+            moved = point.moved_curvature
+            alike = point.problem.losses.family.separable and (moved == moved[:, :1]).all() and (rows == rows[:1]).all()
+            distinct = 1 if alike else count
+        yield cls(point, False, distinct, limit)
+        # The dual takes a diagonal penalty that is positive on nearly all columns.
+        wide = design.features.columns > n / 2 and not penalty.couplings
+        if wide and int((rows <= 0).sum(1).max()) <= max(1, n / 10):
+            loads = (point.diagonal[design.index] / rows)[rows > 0]
+            loads = loads[loads > 0]
+            # It adds up the columns, so one in far larger units would drown the others in its rounding error.
+            if not len(loads) or loads.max() < MOST_LOAD * len(loads) * loads.median():
+                yield cls(point, True, distinct, limit)
+
+    def begin(self) -> None:
+        if self.fast:
+            self.features.round(self.limit / 4)
+
+    def __call__(self, point: Point, term: PenaltyTerm, purpose: Purpose) -> Curvature:
+        assert isinstance(point.design, SharedDesign)
+        weights, count = point.curvature, point.outputs.shape[1]
         if not point.problem.losses.family.separable:
             # Softmax moves only differences of outputs, on which equally likely classes have this curvature.
             weights = weights * (count / (count - 1))
@@ -32,6 +100,7 @@ class OutputsForm(Form):
         if count == 1 or ((weights == weights[:, :1]).all() and (penalties == penalties[:1]).all()):
             return Outputs([self.makers[0](weights[:, 0], penalties[0], purpose)], point, weights, term)
         purpose = Purpose.SCORE if purpose is Purpose.SCAN else purpose  # several blocks offer no scan
+        self.makers += [copy.copy(self.makers[0]) for _ in range(count - len(self.makers))]
         blocks = [
             make(column, penalty, purpose)
             for make, column, penalty in zip(self.makers, weights.T.contiguous(), penalties, strict=True)
@@ -42,7 +111,7 @@ class OutputsForm(Form):
 class Outputs(Curvature):
     """`blocks` has one entry if all outputs share their matrix."""
 
-    def __init__(self, blocks: list[Block], point: Point, weights: Tensor, term: Term) -> None:
+    def __init__(self, blocks: list[Block], point: Point, weights: Tensor, term: PenaltyTerm) -> None:
         assert isinstance(point.design, SharedDesign)
         self.blocks, self.point, self.weights, self.term, self.design = blocks, point, weights, term, point.design
         exact = point.problem.losses.family.separable

@@ -7,7 +7,7 @@ from torch import Tensor
 from ..problem.designs import SharedDesign
 from ..problem.families import Softmax
 from ..problem.problem import Point
-from ..regularizers.terms import Term
+from ..regularizers.terms import PenaltyTerm
 
 Solve = Callable[[Tensor], Tensor]
 
@@ -27,7 +27,7 @@ def with_biases_pinned(matrix: Tensor, point: Point) -> Tensor:
     return matrix
 
 
-def with_exact_shift(solve: Solve, point: Point, term: Term) -> Solve:
+def with_exact_shift(solve: Solve, point: Point, term: PenaltyTerm) -> Solve:
     """Solve the classes' mean apart from their differences, if the penalty treats all classes alike.
 
     A form that ignores the coupling of classes credits the mean with the data's curvature, and crawls along it.

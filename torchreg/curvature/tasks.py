@@ -8,17 +8,19 @@ Column (r, j) of U holds `loadings[k, j, r]` at feature j of each task k. Nothin
 """
 
 import copy
+from collections.abc import Iterator
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from ..cost import FITS, STEP, Cost
 from ..problem.designs import HeadDesign
 from ..problem.features import chunk_rows
 from ..problem.problem import Point
 from ..regularizers.hessian import PenaltyHessian
-from ..regularizers.terms import Term
-from .base import Curvature, Form, Purpose
+from ..regularizers.terms import PenaltyTerm
+from .base import Curvature, Form, Purpose, newton_work, patience_for
 from .block import multiple_of
 from .factor import Factor
 from .leave_out import scalar_shifts
@@ -46,13 +48,31 @@ def low_rank_split(matrix: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class TasksForm(Form):
-    def __init__(self, cost: float, patience: int) -> None:
-        self.cost, self.patience = cost, patience
+    def __init__(self) -> None:
         self._grams: tuple[Tensor, Tensor] | None = None
-        self._latest: tuple[Term, Tasks] | None = None
+        self._latest: tuple[PenaltyTerm, Tasks] | None = None
         self._splits: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
 
-    def __call__(self, point: Point, term: Term, purpose: Purpose) -> Curvature:
+    @classmethod
+    def offers(cls, point: Point, term: PenaltyTerm, limit: int) -> Iterator[Form]:
+        design, problem = point.design, point.problem
+        if not isinstance(design, HeadDesign) or design.index.numel() != design.size or len(design.index) == 1:
+            return
+        if term.reads_data or term.dense or problem.groups is not None or not problem.losses.family.separable:
+            return
+        (tasks, columns), penalty = design.index.shape, term.hessian(point.theta)
+        if not couples_only_tasks(penalty, design.index):
+            return
+        # A matrix that the user gave may be of any rank.
+        shared = sum(len(index) * low_rank_split(matrix)[1].shape[1] for index, matrix in penalty.couplings)
+        form = cls()
+        form.work = point.outputs.numel() * columns**2 + 2 * tasks * columns**3
+        form.patience, renewal = patience_for(form.work, point), form.work + shared**3 + 2 * STEP
+        size = 80 * tasks * (columns**2 + tasks) + 32 * shared**2
+        form.cost = Cost(size, newton_work(renewal, point), scores=FITS * 2 * renewal)
+        yield form
+
+    def __call__(self, point: Point, term: PenaltyTerm, purpose: Purpose) -> Curvature:
         design, penalty = point.design, term.hessian(point.theta)
         assert isinstance(design, HeadDesign)
         if self._grams is None or not self._grams[0].equal(point.curvature):

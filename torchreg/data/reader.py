@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
+from ..tensors import as_tensor, from_numbers, leaves, map_arrays
 from ..wrapped.layout import Layout
-from .tensors import as_tensor, from_numbers, leaves, map_arrays
 
 Unpack = Callable[[Any], tuple[Any, Any]]
 

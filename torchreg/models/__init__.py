@@ -1,6 +1,6 @@
 """Models with a structure that the regularizers exploit."""
 
-from .hybrid import BernoulliHybrid, GaussianHybrid
+from ..hybrid.models import BernoulliHybrid, GaussianHybrid
 from .kernel_machine import KernelMachine
 from .multitask import MultiTaskLinear
 

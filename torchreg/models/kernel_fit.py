@@ -3,24 +3,23 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..data.batches import Batch, Batches
+from ..batch import Batch
+from ..data.examples import Examples
 from ..memory import require
 from ..regularizers.penalties import Penalties
 from ..report import Reporter
 from ..result import Status
 from ..tuning.line import Precision, minimise
+from ..tuning.loop import Outcome
+from ..tuning.request import FitRequest
 from ..wrapped.layout import Layout
 from .kernels import Basis, factorize, spread_rows
 from .zero_linear import zero_linear
-
-if TYPE_CHECKING:
-    from ..fitting import Job
-    from ..tuning.outcome import Outcome
 
 ScaledKernel = Callable[[Tensor, Tensor, float], Tensor]  # its last argument is the width
 
@@ -39,7 +38,7 @@ class Expansion(NamedTuple):
     centres: Tensor
     lower: Tensor
     width: float
-    outcome: "Outcome"
+    outcome: Outcome
     guess: float | None  # for the next fit
 
     @property
@@ -68,29 +67,29 @@ class _Chunks:
 class KernelFit:
     """`data` has the points that the kernel reads as its one input."""
 
-    job: "Job"
-    solve: Callable[["Job"], "Outcome"]
+    request: FitRequest
+    solve: Callable[[FitRequest], Outcome]
     data: Batch
     outputs: int
     bias: bool
 
     def linear(
         self, features: Tensor | _Chunks, columns: int, reporter: Reporter, guess: float | None = None
-    ) -> "Outcome":
+    ) -> Outcome:
         """The job, on a linear model of the features. Its parameters have the kernel machine's names."""
         whole = isinstance(features, Tensor)
-        device = self.job.batches.layout.device
+        device = self.request.examples.layout.device
         layout = Layout(zero_linear(columns, self.outputs, self.bias, torch.float64, device))
-        batches = Batches(
+        examples = Examples(
             self.data._replace(args=(features,)) if whole else features,
             layout,
             unpack=lambda batch: (batch.args, batch.targets),
             sample_weight=lambda batch: batch.weights,
             groups=lambda batch: batch.groups,
         )
-        penalties = Penalties(self.job.penalties.regularizer, layout)
-        penalties.dtype = self.job.penalties.dtype
-        return self.solve(replace(self.job, batches=batches, penalties=penalties, reporter=reporter, guess=guess))
+        penalties = Penalties(self.request.penalties.regularizer, layout)
+        penalties.dtype = self.request.penalties.dtype
+        return self.solve(replace(self.request, examples=examples, penalties=penalties, reporter=reporter, guess=guess))
 
     def at(
         self, kernel: ScaledKernel, width: float, count: int | None, reporter: Reporter, guess: float | None = None
@@ -135,8 +134,8 @@ class KernelFit:
                     break
             elif SEARCHED_SHARE * rung <= LADDER[-1]:
                 best = self._best_width(kernel, scale, rung, best, 0.35, gain * (rung < top))
-        if self.job.reporter.writer is not None:  # the dashboard shows the last search over strengths alone
-            return self.at(kernel, best.width, rung, self.job.reporter, best.guess)
+        if self.request.reporter.writer is not None:  # the dashboard shows the last search over strengths alone
+            return self.at(kernel, best.width, rung, self.request.reporter, best.guess)
         return best
 
     def _best_width(
@@ -172,4 +171,4 @@ class KernelFit:
         return _Chunks(self.data, features, HELD_ENTRIES // 4 // len(centres))
 
     def _require(self, count: int) -> None:
-        require(8 * MATRICES * count**2, self.job.limit, f"A kernel machine on {count:,} centres", "Lower centres=")
+        require(8 * MATRICES * count**2, self.request.limit, f"A kernel machine on {count:,} centres", "Lower centres=")

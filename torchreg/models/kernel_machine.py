@@ -3,30 +3,26 @@
 import math
 from collections.abc import Callable, Mapping
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .. import ranks
-from ..adaptive import Adaptive
-from ..data.batches import Batch
-from ..data.tensors import check_finite, join_rows
+from ..batch import Batch
 from ..errors import InputError
 from ..regularizers.l2 import L2
 from ..regularizers.patterns import suggestion
+from ..tensors import check_finite, join_rows
+from ..tuning.loop import Outcome
+from ..tuning.request import DataShapedModel, FitRequest
 from .kernel_fit import HELD_ENTRIES, KernelFit
 from .kernels import Kernel, gaussian, polynomial
-
-if TYPE_CHECKING:
-    from ..fitting import Job
-    from ..tuning.outcome import Outcome
 
 KERNELS = ("gaussian", "polynomial", "linear")
 MAPPED_ROWS = 4096
 
 
-class KernelMachine(Adaptive):
+class KernelMachine(DataShapedModel):
     """f(x) = sum_i c_i K(x, centres_i) + bias, with outputs of shape (n, outputs).
 
     `Regularized(KernelMachine(), loss).fit(data)` takes the centres from the data and penalises c^T K c / 2.
@@ -96,7 +92,7 @@ class KernelMachine(Adaptive):
         values = values.to(self.weight.dtype)
         return values if self.bias is None else values + self.bias
 
-    def own_regularizer(self, regularizer: Any) -> Any:
+    def check_regularizer(self, regularizer: Any) -> None:
         plain = isinstance(regularizer, L2) and regularizer.center is None and regularizer.matrix is None
         if not (plain and isinstance(regularizer.per, str) and regularizer.per in ("model", "output")):
             raise InputError(
@@ -109,22 +105,19 @@ class KernelMachine(Adaptive):
                 "A kernel machine trains its weight and bias, and nothing else. Leave those two trainable, and "
                 "freeze the kernel and the feature map with requires_grad_(False)."
             )
-        return regularizer
 
-    def adapt(self, job: "Job", solve: Callable[["Job"], "Outcome"]) -> "Outcome":
-        if ranks.count() > 1:
-            raise InputError("A kernel machine needs all its rows in one process. Fit it outside torch.distributed.")
-        data = join_rows([self._mapped(part) for batch in job.batches for part in self._parts(batch)])
+    def adapt(self, request: FitRequest, solve: Callable[[FitRequest], Outcome]) -> Outcome:
+        data = join_rows([self._mapped(part) for batch in request.examples for part in self._parts(batch)])
         points = data.args[0]
         check_finite(points, "features")
-        fit = KernelFit(job, solve, data, self.outputs, self.bias is not None)
+        fit = KernelFit(request, solve, data, self.outputs, self.bias is not None)
         if self.kernel == "linear":
-            outcome, columns = fit.linear(points, points.shape[1], job.reporter), points.shape[1]
+            outcome, columns = fit.linear(points, points.shape[1], request.reporter), points.shape[1]
         else:
             if self.learns_width and isinstance(self.kernel, str):
                 found = fit.search(self._similarities, self._scale_of(points), self.most_centres)
             else:
-                found = fit.at(self._similarities, float(self.width), self.most_centres, job.reporter)
+                found = fit.at(self._similarities, float(self.width), self.most_centres, request.reporter)
             self.centres.data, self.lower.data = found.centres, found.lower.clone()  # not a view of all features
             self.width.fill_(found.width)
             outcome, columns = found.outcome, len(found.centres)

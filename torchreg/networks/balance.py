@@ -13,16 +13,17 @@ import torch
 from torch import Tensor
 
 from ..curvature.factor import Factor
+from ..data.sample import Sample
 from ..errors import FitError, InputError
 from ..problem.example_loss import ExampleLoss
 from ..problem.families import Autodiff
-from ..problem.losses import Losses, bind_loss, flatten_outputs
+from ..problem.losses import Losses, bind_loss
 from ..regularizers.penalties import Strengths
 from ..result import Terms
+from ..tensors import flatten_outputs
 from ..wrapped.layout import seeded_normal
 from .gram import Rows
 from .prior import Prior
-from .sample import Sample
 
 LEAST_SHARE = 0.9  # of the balancing strength that is used, however much training regularizes by itself
 LEAST_COMMON = 0.05  # of an example's gradient that is taken to survive augmentation

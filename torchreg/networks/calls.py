@@ -2,17 +2,16 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..data.batches import Batch
-from ..wrapped.layers import eager
+from ..batch import Batch
 from ..wrapped.layout import Layout
+from ..wrapped.trace import Call, traced
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -49,25 +48,14 @@ class Affine:
         return inputs.reshape(-1, inputs.shape[-1])
 
 
-class Call(NamedTuple):
-    module: nn.Module
-    input: Any
-    output: Any
-
-
 def trace_calls(model: nn.Module, probe: Batch) -> list[Call]:
     """Of the modules with trained parameters of their own, or batch statistics."""
-    calls: list[Call] = []
 
-    def record(module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-        calls.append(Call(module, args[0] if args else None, output))
+    def matters(module: nn.Module) -> bool:
+        trained = any(parameter.requires_grad for parameter in module.parameters(recurse=False))
+        return trained or (isinstance(module, BatchNorm) and not module.affine)
 
-    with ExitStack() as stack, eager():
-        for module in model.modules():
-            trained = any(parameter.requires_grad for parameter in module.parameters(recurse=False))
-            gainless = isinstance(module, BatchNorm) and not module.affine
-            if (trained or gainless) and not isinstance(module, torch.jit.ScriptModule):
-                stack.enter_context(module.register_forward_hook(record))
+    with traced(filter(matters, model.modules())) as calls:
         model(*probe.args, **probe.kwargs)
     return calls
 
@@ -81,7 +69,7 @@ def affine_layers(layout: Layout, calls: list[Call]) -> list[Affine]:
         if counts[module] > 1 or not isinstance(module, KINDS):
             continue
         untouched = isinstance(output, Tensor) and not output._version  # by an in-place activation
-        following = next((call.module for call in calls if untouched and call.input is output), None)
+        following = next((call.module for call in calls if untouched and call.inputs[0] is output), None)
         for suffix in ("", "_ih_l0", "_ih_l0_reverse"):
             weight, bias = (name_of.get(id(module._parameters.get(kind + suffix))) for kind in ("weight", "bias"))
             if weight is not None:
@@ -91,19 +79,15 @@ def affine_layers(layout: Layout, calls: list[Call]) -> list[Affine]:
 
 
 def inputs_of(
-    layers: list[Affine], model: nn.Module, batches: Iterable[Batch], may_fail: bool = False
+    layers: list[Affine], model: nn.Module, examples: Iterable[Batch], may_fail: bool = False
 ) -> dict[Affine, Tensor]:
     """What each layer receives, if that is a plain tensor."""
-    found = defaultdict(list)
-
-    def record(layer: Affine, _: nn.Module, args: tuple[Any, ...]) -> None:
-        if args and isinstance(args[0], Tensor) and not args[0].is_nested:
-            found[layer].append(args[0].to_dense())
-
-    with ExitStack() as stack, eager():
-        for layer in layers:
-            stack.enter_context(layer.module.register_forward_pre_hook(partial(record, layer)))
-        for batch in batches:
+    with traced({layer.module for layer in layers}) as calls:
+        for batch in examples:
             with suppress(*(Exception,) * may_fail):
                 model(*batch.args, **batch.kwargs)
-    return {layer: torch.cat(parts) for layer, parts in found.items()}
+    found = defaultdict(list)
+    for module, (first, *_), _ in calls:
+        if isinstance(first, Tensor) and not first.is_nested:
+            found[module].append(first.to_dense())
+    return {layer: torch.cat(found[layer.module]) for layer in layers if layer.module in found}

@@ -5,24 +5,20 @@ Example i has the row j_i = J_i^T v_i: the gradient of its outputs along a direc
 (g_i . g_k)(a_i . a_k). Other gradients are formed a few examples at a time and folded into a short sketch.
 """
 
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.func import grad, vmap
 
-from ..data.batches import Batch
-from ..data.tensors import join_rows, leaves, with_leaves
-from ..problem.general import Forward
+from ..batch import Batch
 from ..problem.links import IDENTITY, Link
-from ..problem.losses import flatten_outputs, unflatten_outputs
+from ..tensors import flatten_outputs, join_rows, unflatten_outputs
+from ..wrapped.jacobian import Forward, derivatives
 from ..wrapped.layers import differentiable
 from ..wrapped.layout import Layout
+from ..wrapped.trace import traced
 
 SKETCH_PER_ROW = 32  # columns; the Gram matrix's eigenvalues then err by about 32^-0.5
 CPU_CHUNK_BYTES = 2**26  # larger chunks of gradients are no faster
@@ -42,7 +38,7 @@ class Rows:
         self.layout, self.batch, self.chunk, self.limit = layout, batch, chunk, limit
         self.link = link
         self.dtype = torch.promote_types(layout.dtype, torch.float32)
-        self._vectorised = True
+        self._forward = Forward(layout, layout.dtype, lambda outputs: link.natural(outputs.double()))
 
     def output(self) -> Any:
         """The model's output for the whole batch, in float64 and through the link."""
@@ -93,7 +89,7 @@ class Rows:
     def _gradient(self, part: Batch, along: Tensor, names: tuple[str, ...]) -> dict[str, Tensor]:
         with torch.enable_grad():
             total = (self._run(part) * along).sum()
-        return dict(zip(names, _derivatives(total, [self.layout.trained[name] for name in names]), strict=True))
+        return dict(zip(names, derivatives(total, [self.layout.trained[name] for name in names]), strict=True))
 
     def _factors(self, directions: Tensor, names: list[str]) -> dict[str, tuple[Tensor, Tensor]]:
         """The inputs a and output gradients g of each weight whose gradients are rank one."""
@@ -111,34 +107,29 @@ class Rows:
     def _chunk_factors(
         self, part: Batch, along: Tensor, layers: dict[str, nn.Linear]
     ) -> dict[str, tuple[Tensor, Tensor]]:
-        calls: dict[str, tuple[Tensor, Tensor]] = {}
-
-        def record(name: str, _: nn.Module, args: tuple[Any, ...], output: Tensor) -> Tensor:
-            if len(args) == 1 and args[0].shape[:-1] == (len(along),) and output.requires_grad:
-                calls[name] = (args[0].detach(), output)
-            return output.clone()  # an in-place activation may follow
-
         if not layers:
             return {}
-        with ExitStack() as stack, torch.enable_grad():
-            for name, layer in layers.items():
-                stack.enter_context(layer.register_forward_hook(partial(record, name)))
+        name_of: dict[nn.Module, str] = {layer: name for name, layer in layers.items()}
+        with traced(name_of, copy=True) as recorded, torch.enable_grad():
             total = (self._run(part) * along).sum()
+        calls = {
+            name_of[layer]: (inputs[0].detach(), output)
+            for layer, inputs, output in recorded
+            if len(inputs) == 1 and inputs[0].shape[:-1] == (len(along),) and output.requires_grad
+        }
         wanted = [tensor for name, (_, output) in calls.items() for tensor in (output, layers[name].weight)]
-        derivatives = _derivatives(total, wanted)
+        found = derivatives(total, wanted)
         # A weight that is tied, or applied twice, has more in its gradient than the one recorded call.
         return {
             name: (inputs, slopes)
-            for (name, (inputs, _)), slopes, whole in zip(
-                calls.items(), derivatives[::2], derivatives[1::2], strict=True
-            )
+            for (name, (inputs, _)), slopes, whole in zip(calls.items(), found[::2], found[1::2], strict=True)
             if (slopes.T @ inputs - whole).norm() <= 1e-3 * whole.norm()
         }
 
     def _sketch(self, directions: Tensor, variances: ByName, offsets: ByName) -> tuple[Tensor, Tensor]:
         """Scaled gradients with random signs, folded onto themselves, which keeps inner products unbiased."""
-        names = tuple(variances)
-        size = sum(self.layout.shapes[name].numel() for name in names)
+        chosen = {name: self.layout.trained[name] for name in variances}
+        size = sum(parameter.numel() for parameter in chosen.values())
         width = min(size, SKETCH_PER_ROW * max(self.batch.size, 256) - 1)
         generator = torch.Generator(self.layout.device).manual_seed(0)
         scales = {}
@@ -151,45 +142,17 @@ class Rows:
         for part, along in self._chunks(directions, rows):
             sketch, start = along.new_zeros(len(along), width, dtype=self.dtype), 0
             alongs.append(sketch.new_zeros(len(along)))
-            for name, gradients in self._by_example(part, along, names).items():
+            for name, gradients in self._forward.jacobians(chosen, part, along[:, None]).items():
                 gradients = gradients.reshape(len(along), -1).to(self.dtype)
                 alongs[-1] += gradients @ offsets[name].flatten().to(self.dtype)
                 start = _fold(sketch, gradients * scales[name], start)
             sketches.append(sketch)
         return torch.cat(sketches), torch.cat(alongs)
 
-    def _by_example(self, part: Batch, along: Tensor, names: tuple[str, ...]) -> dict[str, Tensor]:
-        if self._vectorised and len(along) > 1:
-            forward, inputs = Forward(self.layout, self.layout.dtype), (part.args, part.kwargs)
-            constants = {name: parameter.detach() for name, parameter in self.layout.trained.items()}
-
-            def alone(varied: ByName, direction: Tensor, *example: Tensor) -> Tensor:
-                args, kwargs = with_leaves(inputs, [tensor[None] for tensor in example])
-                with differentiable(self.layout.model):
-                    return (self._natural(forward({**constants, **varied}, args, kwargs), 1) * direction).sum()
-
-            try:
-                with warnings.catch_warnings():
-                    warnings.filterwarnings("ignore", "There is a performance drop")
-                    chosen = {name: constants[name] for name in names}
-                    return vmap(partial(grad(alone), chosen))(along, *leaves(inputs))
-            except (RuntimeError, ValueError, TypeError, IndexError):
-                self._vectorised = False  # recurrent layers, branches on the data, checkpoints, custom functions
-        each = [
-            self._gradient(example, direction, names) for example, direction in zip(part.split(1), along, strict=True)
-        ]
-        return {name: torch.stack([gradients[name] for gradients in each]) for name in names}
-
 
 def _by_column(variance: Tensor) -> bool:
     """Whether it is the same for every output of a layer."""
     return variance.shape[:-1].numel() == 1
-
-
-def _derivatives(total: Tensor, tensors: list[Tensor]) -> list[Tensor]:
-    if not tensors or not total.requires_grad:
-        return [torch.zeros_like(tensor) for tensor in tensors]
-    return list(torch.autograd.grad(total, tensors, materialize_grads=True))
 
 
 def _fold(sketch: Tensor, columns: Tensor, start: int) -> int:

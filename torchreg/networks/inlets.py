@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..data.batches import Batch
+from ..batch import Batch
+from ..data.sample import shuffled
 from .calls import CONVOLUTIONS, Affine, inputs_of
 from .gram import Rows
-from .sample import shuffled
 from .units import Unit
 
 LARGE = 3.0  # a standard deviation above this is rescaled

@@ -6,19 +6,20 @@ import torch
 from torch import Tensor
 
 from .. import ranks
-from ..data.batches import Batch, Batches
-from ..data.tensors import leaves, to_dtype
+from ..batch import Batch
+from ..data.examples import Examples
+from ..data.sample import Sampler
 from ..errors import InputError
 from ..problem.example_loss import ExampleLoss, LossFunction
 from ..problem.links import canonical
 from ..regularizers.penalties import Penalties, Strengths
 from ..result import Step
+from ..tensors import leaves, to_dtype
 from ..wrapped.guard import full_precision, modes_kept, random_state_kept
 from ..wrapped.layers import eager
 from .balance import Reading, SampledLoss, read
 from .gram import Rows
 from .prior import Prior
-from .sample import Source
 from .units import Evenness, Units, evenness
 
 FEWEST_ROWS, USUAL_ROWS, MOST_ROWS = 16, 160, 1024
@@ -40,20 +41,22 @@ class Lesson(NamedTuple):
 class Learner:
     """Construct it with the model in eval mode."""
 
-    def __init__(self, loss: LossFunction, penalties: Penalties, batches: Batches, limit: int) -> None:
-        if batches.sample.groups is not None:
+    def __init__(self, loss: LossFunction, penalties: Penalties, examples: Examples, limit: int) -> None:
+        if examples.sample.groups is not None:
             raise InputError(
                 "groups= is not supported for networks, whose risk is estimated from a sample of single examples. "
                 "Leave it out, or freeze all but the last layer."
             )
-        self.penalties, self.batches, self.limit = penalties, batches, limit
-        self.layout, self.source = batches.layout, Source(batches)
-        output, targets = to_dtype(batches.sample_output, torch.float64), batches.sample.targets
+        self.penalties, self.examples, self.limit = penalties, examples, limit
+        self.layout, self.source = examples.layout, Sampler(examples)
+        if self.source.n < 2:
+            raise InputError("Learning a strength takes at least two examples.")
+        output, targets = to_dtype(examples.sample_output, torch.float64), examples.sample.targets
         self.loss = ExampleLoss(loss, output, targets)
         # Readings step in logits, where a step cannot leave the loss's domain.
         natural, self._link = canonical(loss, output)
         self.sampled_loss = SampledLoss(natural, output, targets)
-        inputs, outputs, activations = _bytes_per_example(batches)
+        inputs, outputs, activations = _bytes_per_example(examples)
         self.units: Units = {}
         self.optimism = 0.0  # at the latest reading
         self.chunk = max(2, int(limit / 4 / activations))
@@ -84,7 +87,7 @@ class Learner:
 
     def _read(self, strengths: Strengths, even: Evenness, active: bool, rows: int, seed: int) -> Reading:
         model, device = self.layout.model, self.layout.device
-        with full_precision(device), modes_kept(model), random_state_kept(device, self.batches.source):
+        with full_precision(device), modes_kept(model), random_state_kept(device, self.examples.source):
             model.eval()
             sample = self.source.draw(rows, seed)
             return read(
@@ -98,9 +101,9 @@ def _stepped(now: Tensor, wanted: Tensor, limited: bool) -> Tensor:
     return stepped.clamp(*RANGE) if now.ndim < 2 else stepped
 
 
-def _bytes_per_example(batches: Batches) -> tuple[float, float, float]:
+def _bytes_per_example(examples: Examples) -> tuple[float, float, float]:
     """Of the data, the float64 outputs, and what a backward pass keeps, as measured on a few rows."""
-    sample, model = batches.sample, batches.layout.model
+    sample, model = examples.sample, examples.layout.model
     kept: dict[int, int] = {}
 
     def count(tensor: Tensor) -> Tensor:

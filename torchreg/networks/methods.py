@@ -2,25 +2,22 @@
 
 import math
 from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import TYPE_CHECKING
 
 from .. import ranks
 from ..errors import FitError
 from ..regularizers.penalties import Strengths
-from ..result import Result, Status, Step
-from ..tuning.outcome import Outcome
+from ..result import Status, Terms
+from ..tuning.loop import Estimate, Estimator, FinalFit, Found, Loop, Outcome, Plan
+from ..tuning.request import FitRequest, Trainer
 from ..wrapped.guard import Snapshot, gradients_kept
 from .balance import Reading
 from .learner import LAST_GROWTH, Learner
 from .start import standardised
 from .training import Training
 
-if TYPE_CHECKING:
-    from ..fitting import Job
-
-# Sets the wrapper's strengths (None for no penalty) and n, and runs the user's loop for a share of a full run.
-Trainer = Callable[[Strengths | None, int, float], None]
 Learn = Callable[[Strengths | None], Strengths]
 
 PILOT_FRACTIONS = (0.1,) * 5
@@ -35,26 +32,60 @@ RETRIES, RETRY_CUT = 4, 5.0
 BALANCED = 10.0  # a strength further than this factor from the balance has not converged
 
 
-def fit_network(job: "Job") -> Outcome:
-    learner = Learner(job.loss, job.penalties, job.batches, job.limit)
-    given = job.strengths if job.method == "fixed" else None
+@dataclass(frozen=True)
+class Read(Estimate):
+    reading: Reading
+
+
+class Readings(Estimator[Read]):
+    """Of the weights as training has left them."""
+
+    def __init__(self, learner: Learner, fitter: str) -> None:
+        self.learner, self.fitter, self.calls = learner, fitter, 0
+        self.name = f"one-step leave-one-out on {min(learner.rows(LAST_GROWTH), learner.source.n)} examples"
+
+    def __call__(self, strengths: Strengths, near: Read | None, scan: bool = False) -> Read:
+        reading = self.learner.learn(strengths, self.calls, LAST_GROWTH).reading
+        return Read(strengths, reading.risk, reading.risk_error, reading.training_loss, reading)
+
+    def terms(self, estimate: Read) -> Terms:
+        return estimate.reading.terms
+
+    def final_fit(self, estimate: Read) -> FinalFit:
+        theta, n = self.learner.layout.read(), self.learner.source.n
+        return FinalFit(theta, n, estimate.training_loss, True, "Gauss-Newton, as a Gram matrix")
+
+
+def fit_network(request: FitRequest, reason: str) -> Outcome:
+    learner = Learner(request.loss, request.penalties, request.examples, request.limit)
+    readings = Readings(learner, "Adam" if request.trainer is None else "your loop")
+    given = request.strengths if request.method == "fixed" else None
 
     def learn(strengths: Strengths | None) -> Strengths:
         if given is not None:
             return given
-        lesson = learner.learn(strengths, len(job.reporter.steps))
-        job.reporter.step(lesson.step, job.penalties.by_name(lesson.strengths))
+        lesson = learner.learn(strengths, readings.calls)
+        request.reporter.step(lesson.step, request.penalties.by_name(lesson.strengths))
+        readings.calls += 1
         return lesson.strengths
 
-    with gradients_kept(learner.layout.model):
-        if job.trainer is None:
-            with standardised(learner) as in_reach:
+    def search(loop: Loop[Read]) -> Found[Read]:
+        with ExitStack() as stack:
+            stack.enter_context(gradients_kept(learner.layout.model))
+            if request.trainer is None:
+                in_reach = stack.enter_context(standardised(learner))
                 strengths, flat = _own_training(Training(learner), given, learn)
-                result = _result(job, learner, strengths, flat and in_reach)
-        else:
-            strengths = _users_training(job.trainer, learner, given, learn)
-            result = _result(job, learner, strengths, True)
-    return Outcome(learner.layout.read(), strengths, result)
+                settled = flat and in_reach
+            else:
+                strengths, settled = _users_training(request.trainer, learner, given, learn), True
+            last = readings(strengths, None)
+        loop.record(last, last.reading.terms)
+        status = Status.NOT_CONVERGED if not settled else _status(last.reading) if given is None else Status.CONVERGED
+        return Found(last, ranks.gathered(status, learner.layout.device)[0])
+
+    criterion = "the evidence, from a sample of examples" if given is None else ""
+    loop = Loop(Plan("network", readings, search, reason, criterion), request.penalties, request.reporter)
+    return loop.outcome(loop.run(), request.method)
 
 
 def _users_training(trainer: Trainer, learner: Learner, given: Strengths | None, learn: Learn) -> Strengths:
@@ -114,32 +145,6 @@ def _first_epoch(training: Training, strengths: Strengths | None) -> float:
         training.rate /= RETRY_CUT
     training.restart()
     return training.run(strengths, 1)
-
-
-def _result(job: "Job", learner: Learner, strengths: Strengths, settled: bool) -> Result:
-    penalties = job.penalties
-    reading = learner.learn(strengths, len(job.reporter.steps), LAST_GROWTH).reading
-    shown = [strength.to(penalties.dtype) for strength in strengths]
-    step = Step(penalties.public(shown), reading.risk, reading.training_loss, reading.terms)
-    job.reporter.step(step, penalties.by_name(shown))
-    status = Status.NOT_CONVERGED if not settled else Status.CONVERGED if job.method == "fixed" else _status(reading)
-    return Result(
-        strength=step.strength,
-        strength_by_name=penalties.by_name(shown),
-        risk=reading.risk,
-        risk_error=reading.risk_error,
-        training_loss=reading.training_loss,
-        terms=reading.terms,
-        status=ranks.gathered(status, learner.layout.device)[0],
-        history=tuple(job.reporter.steps),
-        curve=(),
-        penalised=penalties.parameters,
-        n=learner.source.n,
-        method=job.method,
-        path="network",
-        curvature="Gauss-Newton, as a Gram matrix",
-        score=f"one-step leave-one-out on {min(learner.rows(LAST_GROWTH), learner.source.n)} examples",
-    )
 
 
 def _status(reading: Reading) -> Status:

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from .. import ranks
-from ..data.batches import PROBE_ROWS
-from ..data.tensors import leaves
-from ..problem.losses import bind_loss, flatten_outputs
+from ..data.examples import PROBE_ROWS
+from ..problem.losses import bind_loss
 from ..regularizers.l2 import L2Penalty
+from ..tensors import flatten_outputs, leaves
 from ..wrapped.guard import Snapshot
 from .calls import affine_layers, trace_calls
 from .gauge import follow, linked_runs, rescale, rescale_units, share

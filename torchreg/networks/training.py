@@ -7,15 +7,13 @@ from itertools import count, islice
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, SequentialSampler
 
 from .. import ranks
-from ..data.batches import Batch
-from ..data.tensors import leaves
-from ..errors import InputError
+from ..batch import Batch, join_commonest_shape
+from ..data.sample import shuffled
 from ..regularizers.penalties import Strengths
+from ..tensors import leaves
 from .learner import Learner
-from .sample import join_commonest_shape, shuffled
 from .step_penalty import step_penalty
 
 RATE = 0.07  # Adam's step is this over the root of a layer's inputs, so that wide layers move their outputs no faster
@@ -36,11 +34,11 @@ class Training:
         self.held = self._held_in_memory()
         if self.held is not None:
             if ranks.count() == 1:
-                learner.loss.check_variety(learner.batches.sample_output, self.held.targets)
+                learner.loss.check_variety(learner.examples.sample_output, self.held.targets)
             size = min(math.sqrt(BATCH_SCALE * self.source.n), LARGEST_BATCH, learner.chunk)
             steps = math.ceil(self.source.n / size)
         else:
-            steps = math.ceil(self.source.size / next(iter(learner.batches)).size)
+            steps = math.ceil(self.source.size / next(iter(learner.examples)).size)
         self.epoch = max(ranks.gathered(steps, self.layout.device))  # steps
         self._minibatches = self._stream() if self.held is None else self._shuffle(self.held)
 
@@ -106,12 +104,12 @@ class Training:
 
     def _held_in_memory(self) -> Batch | None:
         """The shard as one batch, if every rank's is fixed, of one shape and small enough."""
-        batches, source = self.learner.batches, self.source
-        held = batches.whole
-        fixed = isinstance(batches.source, list) or (source.loader is not None and not batches.augments)
-        row = sum(math.prod(tensor.shape[1:]) * tensor.element_size() for tensor in leaves(batches.sample))
+        examples, source = self.learner.examples, self.source
+        held = examples.whole
+        fixed = isinstance(examples.source, list) or (source.loader is not None and not source.augments)
+        row = sum(math.prod(tensor.shape[1:]) * tensor.element_size() for tensor in leaves(examples.sample))
         if held is None and fixed and 2 * row * source.size <= self.learner.limit / 2:
-            parts = list(batches) if source.loader is None else source.read(torch.arange(source.size, device="cpu"))
+            parts = list(examples) if source.loader is None else source.read(torch.arange(source.size, device="cpu"))
             held = join_commonest_shape(parts)
         usable = held is not None and held.size == source.size
         return held if all(ranks.gathered(usable, self.layout.device)) else None
@@ -126,20 +124,10 @@ class Training:
                 yield held.rows(rows.to(self.layout.device)), len(own) / len(positions)
 
     def _stream(self) -> Iterator[tuple[Batch, float]]:
-        batches, loader = self.learner.batches, self.source.loader
-        raw = batches.source
-        if loader is not None and isinstance(loader.sampler, SequentialSampler) and loader.batch_size:
-            options = {name: getattr(loader, name) for name in ("collate_fn", "num_workers", "worker_init_fn")}
-            raw = DataLoader(loader.dataset, loader.batch_size, shuffle=True, **options)
-        while True:
-            seen = False
-            for batch in map(batches.convert, raw):
-                for part in batch.split(self.learner.chunk):
-                    seen = True
-                    rows = part.rows(torch.zeros(2, dtype=torch.long, device="cpu")) if part.size == 1 else part
-                    yield rows, self.source.size / self.source.n
-            if not seen:
-                raise InputError("The data gave no batches on a later pass. Pass a list of batches or a DataLoader.")
+        for batch in self.source.stream():
+            for part in batch.split(self.learner.chunk):
+                rows = part.rows(torch.zeros(2, dtype=torch.long, device="cpu")) if part.size == 1 else part
+                yield rows, self.source.size / self.source.n
 
 
 def _set_training_modes(model: nn.Module) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..regularizers.base import Penalty
 from ..regularizers.penalties import Penalties, Strengths
-from ..regularizers.terms import Term
+from ..regularizers.terms import PenaltyTerm
 
 
 class Coordinates:
@@ -22,7 +22,7 @@ class Coordinates:
     def unflatten(self, vector: Tensor) -> list[Tensor]:
         return [_shaped(item, part) for item, part in zip(self.penalties, vector.split(self.sizes), strict=True)]
 
-    def terms(self) -> Iterator[Term]:
+    def terms(self) -> Iterator[PenaltyTerm]:
         """The regularizer r_j that each coordinate multiplies."""
         for item, size in zip(self.penalties, self.sizes, strict=True):
             for unit in torch.eye(size, dtype=torch.float64, device=item.layout.device):

@@ -39,7 +39,7 @@ class Expansion:
     variance: Tensor  # tr(Sigma r'')
     alignment: Tensor  # 2 B^T r'
     cross: Tensor  # tr(I_lr H^-1)
-    stiffness: Tensor  # tr(H^-1 r'')
+    curvature: Tensor  # tr(H^-1 r'')
     converged: bool = True
 
     @property
@@ -67,7 +67,7 @@ class Expansion:
 
     def finite(self, strength: Tensor, n: int) -> Tensor:
         """`strength`, with a number that outweighs n examples in place of infinity."""
-        return strength.where(strength.isfinite(), strength.sign() * OVERWHELMING * n / self.stiffness.abs())
+        return strength.where(strength.isfinite(), strength.sign() * OVERWHELMING * n / self.curvature.abs())
 
     def terms(self, strength: Tensor) -> Terms:
         """The signed parts of L."""
@@ -92,13 +92,13 @@ def expand(minimum: Minimum, coordinates: Coordinates, reference: Tensor) -> Exp
         hessian = averaged.hessian(theta)
         gradients.append(averaged.gradient(theta))
         traces.append(torch.stack([_trace(covariance, hessian), _trace(inverse, hessian), cross]))
-    variance, stiffness, cross = torch.stack(traces).unbind(1)
+    variance, curvature, cross = torch.stack(traces).unbind(1)
     gradient = torch.stack(gradients)
     slopes = gradient @ sampling.directions
     squares = slopes.square().sum(1)
-    sloped = (squares > NO_SLOPE * (variance * stiffness).abs()) & (squares > NO_SLOPE**2 * squares.max())
+    sloped = (squares > NO_SLOPE * (variance * curvature).abs()) & (squares > NO_SLOPE**2 * squares.max())
     slopes, alignment = slopes * sloped[:, None], 2 * gradient @ sampling.bias * sloped
-    return Expansion(minimum, coordinates, reference, sampling, slopes, variance, alignment, cross, stiffness)
+    return Expansion(minimum, coordinates, reference, sampling, slopes, variance, alignment, cross, curvature)
 
 
 def expansion_of(problem: Problem, mass: Tensor, coordinates: Coordinates, limit: int) -> Expansion:

@@ -40,7 +40,7 @@ def excess_at_fixed_distribution(expansion: Expansion) -> float:
         return _derivative(
             expansion,
             sampling.scores @ slope,
-            lambda step: Minimum.at(minimum.point.stepped(step * motion), minimum.mass, minimum.yardstick),
+            lambda step: Minimum.at(minimum.point.stepped(step * motion), minimum.mass, minimum.reference),
         )
 
     return sum(float(along(slope)[place]) for place, slope in enumerate(expansion.slopes))

@@ -11,11 +11,11 @@ from torch import Tensor
 from ..curvature.base import Curvature, Form, Purpose
 from ..curvature.coupled import CoupledForm
 from ..errors import FitError
+from ..newton import TIGHT, refit
 from ..problem.problem import Point, Problem
-from ..refit import TIGHT, refit
 from ..regularizers.hessian import PenaltyHessian
-from ..regularizers.terms import Quadratic, Term
-from ..tuning.methods import starting_point
+from ..regularizers.terms import PenaltyTerm, Quadratic
+from ..tuning.start import starting_point
 
 FLAT = 1e-12  # curvature below this share of the largest is rounding error
 VANISHED = 1e-9  # the share of its starting curvature that a direction keeps on its way to infinity
@@ -41,21 +41,21 @@ class Minimum:
 
     point: Point
     mass: Tensor
-    yardstick: Tensor  # the Gauss-Newton matrix under the loss's curvature at the starting outputs
+    reference: Tensor  # the Gauss-Newton matrix under the loss's curvature at the starting outputs
     hessian: Tensor
     root: Tensor
     flat: Tensor
 
     @classmethod
-    def at(cls, point: Point, mass: Tensor, yardstick: Tensor) -> "Minimum":
+    def at(cls, point: Point, mass: Tensor, reference: Tensor) -> "Minimum":
         hessian = point.design.gram(_by_mass(loss_hessian(point), mass))
-        bend = point.problem.map.bend(point.theta, _by_mass(point.gradient, mass))
-        hessian = hessian if bend is None else hessian + bend
+        model_curvature = point.problem.map.model_curvature(point.theta, _by_mass(point.gradient, mass))
+        hessian = hessian if model_curvature is None else hessian + model_curvature
         if not hessian.isfinite().all():
             raise FitError(_UNBOUNDED)
         # A direction is flat only if the loss ignores it everywhere. One that has merely lost its
-        # curvature keeps that of the yardstick.
-        total = hessian + yardstick
+        # curvature keeps that of the reference.
+        total = hessian + reference
         scale = total.diagonal().abs().rsqrt().nan_to_num(posinf=1)[:, None]
         values, vectors = torch.linalg.eigh(scale * total * scale.T)
         vectors, curved = scale * vectors, values.abs() > FLAT * values[-1]
@@ -66,7 +66,7 @@ class Minimum:
         if shares[0] < VANISHED:
             raise FitError(_SADDLE if shares[0] < -1e-3 else _UNBOUNDED)
         flat = torch.linalg.qr(vectors[:, ~curved]).Q
-        return cls(point, mass, yardstick, hessian, basis @ turn * shares.rsqrt(), flat)
+        return cls(point, mass, reference, hessian, basis @ turn * shares.rsqrt(), flat)
 
     def moved_to(self, mass: Tensor, steps: int = CHORD_STEPS) -> "Minimum":
         """The minimum under nearby masses, by Newton steps that keep this Hessian."""
@@ -74,9 +74,9 @@ class Minimum:
         for _ in range(steps):
             gradient = point.problem.map.pull(point.theta, _by_mass(point.gradient, mass))
             point = point.stepped(-self.root @ (gradient @ self.root))
-        return Minimum.at(point, mass, self.yardstick)
+        return Minimum.at(point, mass, self.reference)
 
-    def settled(self, term: Term) -> "Minimum":
+    def settled(self, term: PenaltyTerm) -> "Minimum":
         """Of the fits that the loss cannot tell apart, the one that the regularizer prefers."""
         if not self.flat.shape[1]:
             return self
@@ -86,9 +86,9 @@ class Minimum:
         before = self.point.values
         if self.mass @ (point.values - before).abs() > 1e-6 * (self.mass @ before.abs()):
             raise FitError(_CURVED)
-        return Minimum.at(point, self.mass, self.yardstick)
+        return Minimum.at(point, self.mass, self.reference)
 
-    def profiled_root(self, term: Term) -> Tensor:
+    def profiled_root(self, term: PenaltyTerm) -> Tensor:
         """P root, with P = Id - N (N^T r'' N)^-1 N^T r'': the flat part follows as the regularizer asks."""
         if not self.flat.shape[1]:
             return self.root
@@ -101,7 +101,7 @@ def find_minimum(problem: Problem, mass: Tensor) -> Minimum:
     weighted = Point(problem.reweighted(problem.n * mass), start.theta, start.outputs)
     nothing = Quadratic(PenaltyHessian(torch.zeros_like(start.theta)))
     try:
-        fit, converged = refit(weighted, nothing, CoupledForm(0, 1 if problem.map.affine else 20), TIGHT)
+        fit, converged = refit(weighted, nothing, CoupledForm(1 if problem.map.affine else 20), TIGHT)
     except FitError as error:
         raise FitError(_UNBOUNDED) from error
     point = Point(problem, fit.theta, fit.outputs)
@@ -146,5 +146,5 @@ class _FlatForm(Form):
     def __init__(self, flat: Tensor) -> None:
         self.flat = flat
 
-    def __call__(self, point: Point, term: Term, purpose: Purpose) -> Curvature:
+    def __call__(self, point: Point, term: PenaltyTerm, purpose: Purpose) -> Curvature:
         return _Flat(self.flat, term.hessian(point.theta))

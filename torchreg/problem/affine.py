@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from .. import ranks
-from ..data.batches import Batch, Batches
+from ..batch import Batch
+from ..data.examples import Examples
 from ..data.store import RowStore
-from ..data.tensors import check_finite, join_rows, leaves
+from ..tensors import check_finite, join_rows, leaves
 from .designs import Design, HeadDesign, SharedDesign, TaskDesign
 from .features import Dense, Features, Sparse, WithIntercept
 from .head import Head, HeadInput
@@ -40,7 +41,7 @@ class AffineMap:
     def pull(self, theta: Tensor, gradient: Tensor) -> Tensor:
         return self.jacobian.pull(gradient)
 
-    def bend(self, theta: Tensor, gradient: Tensor) -> None:
+    def model_curvature(self, theta: Tensor, gradient: Tensor) -> None:
         return None
 
     def to_model(self, theta: Tensor) -> Tensor:
@@ -51,14 +52,14 @@ class AffineMap:
         return theta.index_add(0, index[:, -1], -theta[index[:, :-1]] @ self.centre)
 
 
-def read_head(head: Head, batches: Batches, penalised: Tensor, limit: int) -> tuple[AffineMap, Batch]:
+def read_head(head: Head, examples: Examples, penalised: Tensor, limit: int) -> tuple[AffineMap, Batch]:
     """One pass over the data. Returns the map and the data's targets, weights and groups."""
     index, size = head.index(), head.layout.size
     free_bias = head.bias is not None and not penalised[index[:, -1]].any()
     store, centre = RowStore(limit / 4), None
     whole: list[Tensor] = []  # sparse and per-task features are used whole
     others, seen = [], 0
-    for batch, (matrix, tasks, offset) in _chunks(head, batches):
+    for batch, (matrix, tasks, offset) in _chunks(head, examples):
         if not head.direct:
             check_finite((matrix, offset), "features that reach the last layer", seen)
         seen += len(matrix)
@@ -69,7 +70,7 @@ def read_head(head: Head, batches: Batches, penalised: Tensor, limit: int) -> tu
         if not store.rows:
             centre = ranks.gathered(_centre(matrix), matrix.device)[0] if free_bias else None  # one for all ranks
             # Tall float32 data stays float32. The dual form's differences of products need float64.
-            tall = matrix.numel() > SMALL and (batches.whole is None or len(matrix) > 4 * matrix.shape[1])
+            tall = matrix.numel() > SMALL and (examples.whole is None or len(matrix) > 4 * matrix.shape[1])
             kept = tall and float32_is_full(matrix.device)
             dtype = torch.promote_types(matrix.dtype, torch.float32) if kept else torch.float64
         matrix = matrix.to(dtype)
@@ -108,12 +109,12 @@ def _centre(matrix: Tensor) -> Tensor | None:
     return mean if (mean.square() > 9 * (sample - mean).square().mean(0)).any() else None
 
 
-def _chunks(head: Head, batches: Batches) -> Iterator[tuple[Batch, HeadInput]]:
+def _chunks(head: Head, examples: Examples) -> Iterator[tuple[Batch, HeadInput]]:
     """The head's inputs in chunks large enough for fast products, without the model's own inputs."""
-    widest = max(math.prod(tensor.shape[1:]) for tensor in leaves(batches.sample))
+    widest = max(math.prod(tensor.shape[1:]) for tensor in leaves(examples.sample))
     waiting: list[tuple[Batch, HeadInput]] = []
     entries = 0
-    for batch, inputs in head.inputs(iter(batches), max(16, min(BACKBONE_ENTRIES // widest, 4096))):
+    for batch, inputs in head.inputs(iter(examples), max(16, min(BACKBONE_ENTRIES // widest, 4096))):
         waiting.append((batch._replace(args=(), kwargs={}), inputs))
         entries += inputs.features.numel()
         if entries >= STORED_ENTRIES:

@@ -9,11 +9,13 @@ from itertools import combinations_with_replacement
 import torch
 from torch import Tensor
 
+from ..cost import READ
 from .features import Features, chunk_rows
 
 
 class Design:
     size: int  # parameters
+    work: float  # of `apply` and `pull` together
 
     def apply(self, direction: Tensor) -> Tensor:
         """J d, as (n, K)."""
@@ -50,6 +52,7 @@ class JacobianDesign(Design):
 
     def __init__(self, jacobian: Tensor) -> None:
         self.jacobian, self.size = jacobian, jacobian.shape[2]
+        self.work = 2 * READ * jacobian.numel()
 
     def apply(self, direction: Tensor) -> Tensor:
         return self.jacobian @ direction
@@ -100,7 +103,7 @@ class SharedDesign(HeadDesign):
 
     def __init__(self, features: Features, index: Tensor, size: int) -> None:
         super().__init__(index, size)
-        self.features = features
+        self.features, self.work = features, features.product_work(len(index))
 
     def apply(self, direction: Tensor) -> Tensor:
         return self.features.times(direction[self.index].T)
@@ -171,6 +174,7 @@ class TaskDesign(HeadDesign):
         skipped = (pages * self.page - counts).cumsum(0) - (pages * self.page - counts)
         self.slot = tasks.argsort(stable=True).argsort() + skipped[tasks]
         self.pages = self._paged(matrix)
+        self.work = 4 * READ * self.pages.numel()
 
     def apply(self, direction: Tensor) -> Tensor:
         return self._unpaged(self.pages @ direction[self.index][self.owner, :, None])

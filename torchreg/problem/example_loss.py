@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..data.tensors import leaves, map_arrays, take_rows
+from ..data.examples import Examples
 from ..errors import InputError
+from ..tensors import leaves, map_arrays, take_rows
 
 LossFunction = Callable[..., Tensor]
 
@@ -36,6 +37,14 @@ _STAND_IN_OF: dict[Any, str] = {
     nn.MultiMarginLoss: "SmoothHinge",
     nn.MultiLabelMarginLoss: "SmoothHinge",
 }
+
+
+class DataShapedLoss(nn.Module):
+    """A loss that reads the targets before a fit. What it learns lies in buffers, which the wrapper saves."""
+
+    def adapt(self, examples: Examples) -> None:
+        """Check the targets and take settings from them."""
+        raise NotImplementedError
 
 
 def as_module(loss: Any) -> Any:

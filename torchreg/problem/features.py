@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from ..cost import READ
 from ..data.store import RowStore
 from .products import lower_product, mirrored, product
 
@@ -25,6 +26,14 @@ class Features:
     rows: int
     columns: int
     sparse = False
+
+    def product_work(self, columns: int) -> float:
+        """Of `times` and `transposed_times` together, with a matrix of so many columns."""
+        return self.rows * self.columns * max(READ, columns)
+
+    def gram_work(self, of_rows: bool) -> float:
+        """Of `row_gram` or `gram`."""
+        return self.rows * self.columns * (self.rows if of_rows else self.columns) / 2
 
     def round(self, budget: float) -> None:
         """Let every product but the exact ones read a float32 copy, if that fits into `budget` bytes."""
@@ -146,6 +155,13 @@ class Sparse(Features):
             self._matrix = _csr(_starts(rows, self.rows), columns, values, self.columns)
             self._transpose = _csr(_starts(columns, self.columns), rows[order], values[order], self.rows)
 
+    def product_work(self, columns: int) -> float:
+        return self._matrix._nnz() * READ * (2 + columns)
+
+    def gram_work(self, of_rows: bool) -> float:
+        counts = (self._transpose if of_rows else self._matrix).crow_indices().diff()
+        return 4 * READ * (float(counts.double().square().sum()) + (self.rows if of_rows else self.columns) ** 2)
+
     def times(self, matrix: Tensor) -> Tensor:
         return _sparse_product(self._matrix, matrix)
 
@@ -194,6 +210,12 @@ class WithIntercept(Features):
     def __init__(self, inner: Features) -> None:
         self.inner = inner
         self.rows, self.columns, self.sparse = inner.rows, inner.columns + 1, inner.sparse
+
+    def product_work(self, columns: int) -> float:
+        return self.inner.product_work(columns)
+
+    def gram_work(self, of_rows: bool) -> float:
+        return self.inner.gram_work(of_rows)
 
     def round(self, budget: float) -> None:
         self.inner.round(budget)

@@ -1,23 +1,23 @@
 """Find the one linear layer through which the trained parameters reach the output.
 
 The test is numerical, so it holds for any module with a 2-D `weight` that computes `x @ weight.T + bias`,
-or one row of it for each example when it has `tasks` and is called as `head(x, task)`.
+or one row of it for each example when it has `tasks` and is called as `head(x, task)`. A head that first moves its
+inputs says how, by a method `centred(x)`.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ..data.batches import Batch
-from ..regularizers.exponential import ExponentialFamily
+from ..batch import Batch
+from ..tensors import leaves
+from ..wrapped.jacobian import Forward
 from ..wrapped.layout import Layout
-from .general import Forward
+from ..wrapped.trace import Call, traced
 from .links import IDENTITY, Link
-from .losses import flatten_outputs
 
 
 class HeadInput(NamedTuple):
@@ -43,21 +43,21 @@ class Head:
         weight = positions[self.weight]
         return weight if self.bias is None else torch.cat([weight, positions[self.bias].view(-1, 1)], 1)
 
-    def inputs(self, batches: Iterator[Batch], rows: int) -> Iterator[tuple[Batch, HeadInput]]:
+    def inputs(self, examples: Iterator[Batch], rows: int) -> Iterator[tuple[Batch, HeadInput]]:
         """Run what precedes the head once, on at most `rows` examples at a time."""
         if self.direct:
-            yield from ((batch, HeadInput(batch.args[0], None, None)) for batch in batches)
+            yield from ((batch, HeadInput(batch.args[0], None, None)) for batch in examples)
             return
-        forward = Forward(self.layout, self.layout.dtype)
+        forward = Forward(self.layout, self.layout.dtype, self.link.natural)
         zeroed = {
             name: torch.zeros_like(parameter) if name in (self.weight, self.bias) else parameter
             for name, parameter in self.layout.trained.items()
         }
-        for batch in batches:
+        for batch in examples:
             for chunk in batch.split(rows):
-                with _recorded(self.module) as calls:
-                    offset = self.link.natural(flatten_outputs(forward(zeroed, chunk.args, chunk.kwargs), chunk.size))
-                features, tasks = calls[0]
+                with traced([self.module]) as calls:
+                    offset = forward(zeroed, chunk)
+                features, tasks = _features_and_tasks(calls[0])
                 features = features if features.is_floating_point() else features.to(self.layout.dtype)
                 yield chunk, HeadInput(features, tasks, offset)
 
@@ -80,9 +80,10 @@ def find_head(layout: Layout, sample: Batch, link: Link) -> Head | None:
 
 def _is_affine_head(head: Head, sample: Batch) -> bool:
     layout = head.layout
-    with _recorded(head.module) as calls:
+    with traced([head.module]) as calls:
         layout.model(*sample.args, **sample.kwargs)
-    if len(calls) != 1 or calls[0][0].shape != (sample.size, layout.shapes[head.weight][1]):
+    shapes = [[tensor.shape for tensor in leaves(call.inputs)[:1]] for call in calls]
+    if shapes != [[(sample.size, layout.shapes[head.weight][1])]]:
         return False
     if head.bias and layout.shapes[head.bias] != layout.shapes[head.weight][:1]:
         return False
@@ -99,7 +100,7 @@ def _is_affine_head(head: Head, sample: Batch) -> bool:
         expected = expected + parameters[head.bias] if head.bias else expected
         if tasks is not None:
             expected = expected.gather(1, tasks.long()[:, None])
-        outputs = flatten_outputs(forward(parameters, sample.args, sample.kwargs))
+        outputs = forward(parameters, sample)
         if outputs.shape != expected.shape:
             return False
         expected = head.link.inverse(expected + offset)
@@ -109,17 +110,7 @@ def _is_affine_head(head: Head, sample: Batch) -> bool:
     return True
 
 
-@contextmanager
-def _recorded(module: nn.Module) -> Iterator[list[tuple[Tensor, Tensor | None]]]:
-    """The features and tasks of each call to `module`."""
-    calls: list[tuple[Tensor, Tensor | None]] = []
-
-    def record(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
-        if tensors:
-            is_task = len(tensors) > 1 and hasattr(module, "tasks")
-            features = module.centred(tensors[0]) if isinstance(module, ExponentialFamily) else tensors[0]
-            calls.append((features, tensors[1].reshape(-1) if is_task else None))
-
-    with module.register_forward_pre_hook(record, with_kwargs=True):
-        yield calls
+def _features_and_tasks(call: Call) -> tuple[Tensor, Tensor | None]:
+    features, *others = leaves(call.inputs)
+    tasks = others[0].reshape(-1) if others and hasattr(call.module, "tasks") else None
+    return getattr(call.module, "centred", lambda x: x)(features), tasks

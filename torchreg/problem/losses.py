@@ -1,14 +1,13 @@
 """The loss bound to a data set's targets and weights, as a function of the (n, K) matrix of outputs."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..data.tensors import leaves, take_rows, with_leaves
 from ..errors import InputError
+from ..tensors import flatten_outputs, take_rows, unflatten_outputs
 from ..wrapped.layout import seeded_normal
 from .example_loss import STAND_INS, ExampleLoss
 from .families import Autodiff, Family, Logistic, Poisson, Softmax, Square
@@ -45,18 +44,6 @@ class Losses:
         if self.weights is None:
             return derivative
         return derivative * self.weights.view(-1, *[1] * (derivative.ndim - 1))
-
-
-def flatten_outputs(output: Any, rows: int | None = None) -> Tensor:
-    """The model's output, a tensor or several, as one (n, K) matrix. Give `rows` if a lone row may be squeezed."""
-    parts = [part.reshape(rows or len(part), -1) for part in leaves(output)]
-    return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
-
-
-def unflatten_outputs(outputs: Tensor, like: Any) -> Any:
-    shapes = [part.shape[1:] for part in leaves(like)]
-    parts = outputs.split([math.prod(shape) for shape in shapes], 1)
-    return with_leaves(like, [part.reshape(-1, *shape) for part, shape in zip(parts, shapes, strict=True)])
 
 
 def bind_loss(loss: ExampleLoss, output: Any, targets: Any, weights: Tensor | None, n: int) -> Losses:

@@ -28,7 +28,7 @@ class OutputMap(Protocol):
     def pull(self, theta: Tensor, gradient: Tensor) -> Tensor:
         """J^T u, without forming J."""
 
-    def bend(self, theta: Tensor, gradient: Tensor) -> Tensor | None:
+    def model_curvature(self, theta: Tensor, gradient: Tensor) -> Tensor | None:
         """sum_i u_i . f_i'', the part of the Hessian that Gauss-Newton leaves out; None if it is zero."""
 
     def to_model(self, theta: Tensor) -> Tensor:
@@ -43,6 +43,10 @@ class Problem:
     n: int
     start: Tensor
     groups: Tensor | None = None  # ids from 0 up
+
+    @property
+    def path(self) -> str:
+        return "affine" if self.map.affine else "general"
 
     @property
     def is_least_squares(self) -> bool:
@@ -85,6 +89,19 @@ class Point:
     def curvature_unit(self) -> Tensor:
         """The curvature of a parabola with the losses' typical value and slope."""
         return (self.gradient.square().mean() / self.values.abs().mean()).nan_to_num(1.0, 1.0)
+
+    @cached_property
+    def moved_curvature(self) -> Tensor:
+        """`curvature` at other outputs, which shows what it depends on."""
+        return self.problem.losses.curvature(self.outputs + 1 + self.outputs.new_ones(self.outputs.shape[1]).cumsum(0))
+
+    @cached_property
+    def is_quadratic(self) -> bool:
+        """Whether the loss is a quadratic function of the parameters."""
+        problem = self.problem
+        if not isinstance(problem.losses.family, Autodiff):
+            return problem.is_least_squares
+        return problem.map.affine and problem.losses.family.separable and self.moved_curvature.equal(self.curvature)
 
     @property
     def is_flat(self) -> bool:

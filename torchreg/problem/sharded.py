@@ -4,15 +4,13 @@ A linear head's features stay on their rank, and sums over them are all-reduced.
 numbers for each example, are known to all ranks, so that they run the same search and reach the same strength.
 """
 
-import copy
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from .. import ranks
-from ..data.batches import Batch, Batches
-from ..data.tensors import join_rows
+from ..data.examples import Examples
 from .affine import AffineMap, read_head
 from .build import bound_problem
 from .designs import SharedDesign
@@ -58,42 +56,20 @@ class Sharded(Features):
             start += len(chunk)
 
 
-def sharded_problem(head: Head, loss: LossFunction, batches: Batches, penalised: Tensor, limit: int) -> Problem | None:
+def sharded_problem(
+    head: Head, loss: LossFunction, examples: Examples, penalised: Tensor, limit: int
+) -> Problem | None:
     """None for a head with a row per task or more features than examples, which need all rows at once."""
-    device = batches.layout.device
-    local, labels = read_head(head, batches, penalised, limit)
+    device = examples.layout.device
+    local, labels = read_head(head, examples, penalised, limit)
     design = local.jacobian
     if not isinstance(design, SharedDesign):
         return None
     features = Sharded(design.features, device)
     if features.columns > features.rows:
         return None
-    offset = local.outputs(design.index.new_zeros(batches.layout.size, dtype=torch.float64))
+    offset = local.outputs(design.index.new_zeros(examples.layout.size, dtype=torch.float64))
     offsets = torch.cat(ranks.gathered(offset, device))
-    design = SharedDesign(features, design.index, batches.layout.size)
+    design = SharedDesign(features, design.index, examples.layout.size)
     whole = AffineMap(design, offsets if offsets.any() else None, local.centre)
-    return bound_problem(whole, loss, batches, _from_all_ranks(labels, batches), 1e-20 * batches.layout.noise(0))
-
-
-def pooled(batches: Batches, inputs: bool = True) -> Batches:
-    """Every rank's examples on each rank, with their inputs or only their targets."""
-    if ranks.count() == 1:
-        return batches
-    local = join_rows([batch if inputs else batch._replace(args=(), kwargs={}) for batch in batches])
-    everything = copy.copy(batches)
-    everything.whole = _from_all_ranks(local, batches)
-    everything.source = [everything.whole]
-    everything.sample, everything.sample_output = ranks.gathered(
-        (batches.sample, batches.sample_output), batches.layout.device
-    )[0]
-    return everything
-
-
-def _from_all_ranks(local: Batch, batches: Batches) -> Batch:
-    device = batches.layout.device
-    if local.groups is not None:  # each rank has numbered the labels in the order in which it met them
-        by_rank = ranks.gathered(list(batches.group_ids), device)
-        ids = {label: at for at, label in enumerate(dict.fromkeys(label for labels in by_rank for label in labels))}
-        common = torch.tensor([ids[label] for label in by_rank[ranks.own()]], device=device)
-        local = local._replace(groups=common[local.groups])
-    return join_rows(ranks.gathered(local, device))
+    return bound_problem(whole, loss, examples, examples.from_all_ranks(labels), 1e-20 * examples.layout.noise(0))

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..data.batches import Batch, Batches
+from ..batch import Batch
+from ..data.examples import Examples
 from ..wrapped.layout import Layout
-from .terms import Differentiated, Term
+from .terms import Differentiated, PenaltyTerm
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Penalty:
     labels: tuple[str, ...] = ()  # of the entries of a vector strength
     auxiliary = False  # its strength is learned and stored, but left out of `result.strength`
     alone = False  # no other penalty stands beside it
+    reads_rows = False  # `prepare` and the loss must see the same rows in the same order
     seen: Batch | None = None  # training data that `value` reads, which a copied or moved wrapper keeps
 
     def __init__(self, layout: Layout, parameters: tuple[str, ...]) -> None:
@@ -38,10 +40,10 @@ class Penalty:
         """sum_j strength_j r_j(parameters), differentiable in both."""
         raise NotImplementedError
 
-    def initialise(self, batches: Batches) -> None:
+    def initialise(self, examples: Examples) -> None:
         """Called before a fit that torchreg makes itself, to give the model a start that suits the data."""
 
-    def prepare(self, batches: Batches) -> None:
+    def prepare(self, examples: Examples) -> None:
         """Called before each fit, to check itself or to read the training data."""
 
     def unit(self) -> Tensor:
@@ -52,7 +54,7 @@ class Penalty:
         """Where a search on n examples should begin, if the penalty has a scale of its own."""
         return None
 
-    def term(self, strength: Tensor) -> Term:
+    def term(self, strength: Tensor) -> PenaltyTerm:
         return Differentiated(lambda theta: self.value(self.layout.unflatten(theta), strength))
 
     def reshaped(self, strength: Tensor, posterior: Posterior) -> Tensor:

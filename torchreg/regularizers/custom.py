@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..data.batches import Batches
+from ..data.examples import Examples
 from ..errors import InputError
 from ..wrapped.layout import Layout
 from .base import Penalty, Regularizer
 from .hessian import PenaltyHessian
 from .patterns import suggestion
-from .terms import Differentiated, Quadratic, Term
+from .terms import Differentiated, PenaltyTerm, Quadratic
 
 PenaltyFunction = Callable[[dict[str, Tensor]], Tensor]
 MOST_DENSE = 3000  # parameters up to which a constant Hessian is formed once and kept
@@ -46,12 +46,12 @@ class CustomPenalty(Penalty):
     def value(self, parameters: Mapping[str, Tensor], strength: Tensor) -> Tensor:
         return strength * self.function(self.frozen | dict(parameters)).reshape(())
 
-    def term(self, strength: Tensor) -> Term:
+    def term(self, strength: Tensor) -> PenaltyTerm:
         if self.constant_hessian is not None:
             return Quadratic(self.constant_hessian * strength)
         return self._term(strength, self.separable)
 
-    def prepare(self, batches: Batches) -> None:
+    def prepare(self, examples: Examples) -> None:
         term = self._term(self.unit(), False)
         at, first, second = (self.layout.noise(seed) for seed in range(3))
         along_first, along_second = term.product(at, first), term.product(at, second)
@@ -107,7 +107,7 @@ class CustomPenalty(Penalty):
             return torch.autograd.grad(value, at, materialize_grads=True)[0]
 
 
-def _steepest_place(term: Term, low: Tensor, high: Tensor) -> Tensor:
+def _steepest_place(term: PenaltyTerm, low: Tensor, high: Tensor) -> Tensor:
     """Bisect towards the larger change in the gradient."""
     for _ in range(70):
         middle = (low + high) / 2

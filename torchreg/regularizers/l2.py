@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..data.tensors import as_tensor, check_finite
 from ..errors import InputError
+from ..tensors import as_tensor, check_finite
 from ..wrapped.layout import Layout, unwrap
 from .base import Penalty, Posterior, Regularizer
 from .evidence import group_strengths
 from .grouping import Per, group
 from .hessian import Coupling, PenaltyHessian
 from .patterns import Patterns, selected
-from .terms import Quadratic, Term
+from .terms import PenaltyTerm, Quadratic
 
 
 class L2(Regularizer):
@@ -87,7 +87,7 @@ class L2Penalty(Penalty):
                 total = total + factor * offset.reshape(-1).dot(pulled.reshape(-1))
         return total / 2
 
-    def term(self, strength: Tensor) -> Term:
+    def term(self, strength: Tensor) -> PenaltyTerm:
         weights = strength[self.group_of] * self.mask if self.labels else strength * self.mask
         if self.matrix is None:
             return Quadratic(PenaltyHessian(weights), self.center)
@@ -154,8 +154,8 @@ def positive_semidefinite(values: Any, what: str) -> Tensor:
     matrix = matrix.double()
     if matrix.ndim != 2 or len(matrix) != matrix.shape[1] or not matrix.isfinite().all():
         raise InputError(f"{what} must be square and finite; got shape {tuple(matrix.shape)}.")
-    slack = max(rounding, 1e-10) * len(matrix) * matrix.abs().max().clamp(min=1e-300)
-    lifted = matrix + slack * torch.eye(len(matrix), dtype=matrix.dtype, device=matrix.device)
-    if (matrix - matrix.T).abs().max() > slack or torch.linalg.cholesky_ex(lifted).info:
+    tolerance = max(rounding, 1e-10) * len(matrix) * matrix.abs().max().clamp(min=1e-300)
+    lifted = matrix + tolerance * torch.eye(len(matrix), dtype=matrix.dtype, device=matrix.device)
+    if (matrix - matrix.T).abs().max() > tolerance or torch.linalg.cholesky_ex(lifted).info:
         raise InputError(f"{what} must be symmetric and positive semi-definite.")
     return (matrix + matrix.T) / 2

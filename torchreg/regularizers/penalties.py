@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..adaptive import Adaptive
-from ..data.tensors import as_tensor
+from ..data.examples import Examples
 from ..errors import InputError
+from ..tensors import as_tensor
 from ..wrapped.layout import Layout
 from .base import Penalty, Regularizer
 from .custom import Custom, PenaltyFunction
 from .l2 import positive_semidefinite
 from .patterns import suggestion
-from .terms import Sum, Term
+from .terms import PenaltyTerm, Sum
 
 AnyRegularizer = Regularizer | PenaltyFunction | Mapping[str, Regularizer | PenaltyFunction]
 Strengths = Sequence[Tensor]  # one float64 tensor for each penalty
@@ -24,8 +24,6 @@ Strengths = Sequence[Tensor]  # one float64 tensor for each penalty
 class Penalties:
     def __init__(self, regularizer: AnyRegularizer, layout: Layout) -> None:
         self.layout, self.regularizer = layout, regularizer
-        if isinstance(layout.model, Adaptive):
-            regularizer = layout.model.own_regularizer(regularizer)
         self.dtype = torch.promote_types(layout.dtype, torch.float32)  # of stored and reported strengths
         self.keyed = isinstance(regularizer, Mapping)
         self.items: list[Penalty] = []
@@ -41,6 +39,7 @@ class Penalties:
                 self.entry_of.append(position)
         self.entries, self.size = len(entries), sum(math.prod(item.shape) for item in self)
         self.items[0].alone = len(self.items) == 1
+        self.prepared = False
 
     def __iter__(self) -> Iterator[Penalty]:
         return iter(self.items)
@@ -48,6 +47,16 @@ class Penalties:
     @property
     def parameters(self) -> tuple[str, ...]:
         return tuple(name for name in self.layout.trained if any(name in item.parameters for item in self))
+
+    @property
+    def has_relative_sizes(self) -> bool:
+        """Whether some penalty has several strengths."""
+        return any(math.prod(item.shape) > 1 for item in self)
+
+    def prepare(self, examples: Examples) -> None:
+        for penalty in self:
+            penalty.prepare(examples)
+        self.prepared = True
 
     def mask(self) -> Tensor:
         """True for each flat parameter that a penalty reads."""
@@ -61,7 +70,7 @@ class Penalties:
         first, *others = (item.value(parameters, strength) for item, strength in self.paired(strengths))
         return sum(others, first)
 
-    def term(self, strengths: Strengths) -> Term:
+    def term(self, strengths: Strengths) -> PenaltyTerm:
         terms = [item.term(strength) for item, strength in self.paired(strengths)]
         return terms[0] if len(terms) == 1 else Sum(terms)
 

@@ -13,7 +13,7 @@ from .base import Penalty, Posterior, Regularizer
 from .evidence import GroupEvidence
 from .hessian import Coupling, PenaltyHessian
 from .patterns import Patterns, matching
-from .terms import Quadratic, Term
+from .terms import PenaltyTerm, Quadratic
 
 WIDEST_RATIO = 1e3  # times K, between the matrix's eigenvalues; float32 could not store a wider one
 DENSE_SIZE, SHARED_SIZE = 1500, 600  # parameters up to which any rank is affordable; rank x features beyond
@@ -48,7 +48,7 @@ class TaskAffinity(Regularizer):
         return [TaskMatrix(layout, weight)] + ([TaskIntercepts(layout, bias)] if has_intercepts else [])
 
 
-def _coupled(layout: Layout, index: Tensor, matrix: Tensor) -> Term:
+def _coupled(layout: Layout, index: Tensor, matrix: Tensor) -> PenaltyTerm:
     return Quadratic(PenaltyHessian(matrix.new_zeros(layout.size), (Coupling(index, matrix),)))
 
 
@@ -67,7 +67,7 @@ class TaskMatrix(Penalty):
     def unit(self) -> Tensor:
         return torch.eye(self.shape[0], dtype=torch.float64, device=self.layout.device)
 
-    def term(self, strength: Tensor) -> Term:
+    def term(self, strength: Tensor) -> PenaltyTerm:
         return _coupled(self.layout, self.index, strength)
 
     def reshaped(self, strength: Tensor, posterior: Posterior) -> Tensor:
@@ -144,7 +144,7 @@ class TaskIntercepts(Penalty):
         bias = parameters[self.parameters[0]]
         return strength * (bias - bias.mean()).square().sum() / 2
 
-    def term(self, strength: Tensor) -> Term:
+    def term(self, strength: Tensor) -> PenaltyTerm:
         return _coupled(self.layout, self.index, strength * self.centring)
 
     def reshaped(self, strength: Tensor, posterior: Posterior) -> Tensor:

@@ -16,7 +16,7 @@ DIRECTIONS_PER_PASS = 64
 DIAGONAL_PROBES = 4
 
 
-class Term:
+class PenaltyTerm:
     """sum_j strength_j r_j(theta): the penalty that is added to the summed loss."""
 
     quadratic = False
@@ -40,7 +40,7 @@ class Term:
         """The Hessian's diagonal, or an estimate of it that costs O(p) memory."""
         return self.hessian(theta).diagonal()
 
-    def stiff_directions(self, theta: Tensor) -> Tensor:
+    def low_rank_part(self, theta: Tensor) -> Tensor:
         """(p, k): a few columns U, for a Hessian that is close to `diagonal` + U U^T."""
         return theta.new_zeros(len(theta), 0)
 
@@ -48,13 +48,13 @@ class Term:
         """If it `reads_data`: (n, p), how much of the gradient goes when each example is left out."""
         raise NotImplementedError
 
-    def on_rows(self, kept: Tensor) -> "Term":
+    def on_rows(self, kept: Tensor) -> "PenaltyTerm":
         """The term on the training examples marked 1 in `kept`."""
         return self
 
 
 @dataclass(frozen=True)
-class Quadratic(Term):
+class Quadratic(PenaltyTerm):
     """(theta - center)^T matrix (theta - center) / 2."""
 
     matrix: PenaltyHessian
@@ -73,7 +73,7 @@ class Quadratic(Term):
 
 
 @dataclass(frozen=True)
-class Linear(Term):
+class Linear(PenaltyTerm):
     """slope . (theta - origin)."""
 
     slope: Tensor
@@ -90,7 +90,7 @@ class Linear(Term):
         return PenaltyHessian(torch.zeros_like(theta))
 
 
-class Differentiated(Term):
+class Differentiated(PenaltyTerm):
     """Any smooth function. `separable` promises a diagonal Hessian."""
 
     def __init__(self, function: Callable[[Tensor], Tensor], separable: bool = False) -> None:
@@ -132,8 +132,8 @@ class Differentiated(Term):
             return torch.autograd.grad(gradient, at, direction, materialize_grads=True)[0]
 
 
-class Sum(Term):
-    def __init__(self, parts: Sequence[Term]) -> None:
+class Sum(PenaltyTerm):
+    def __init__(self, parts: Sequence[PenaltyTerm]) -> None:
         self.parts = parts
         self.quadratic = all(part.quadratic for part in parts)
         self.reads_data = any(part.reads_data for part in parts)
@@ -154,11 +154,11 @@ class Sum(Term):
     def diagonal(self, theta: Tensor) -> Tensor:
         return reduce(add, (part.diagonal(theta) for part in self.parts))
 
-    def stiff_directions(self, theta: Tensor) -> Tensor:
-        return torch.cat([part.stiff_directions(theta) for part in self.parts], 1)
+    def low_rank_part(self, theta: Tensor) -> Tensor:
+        return torch.cat([part.low_rank_part(theta) for part in self.parts], 1)
 
     def example_gradients(self, theta: Tensor) -> Tensor:
         return reduce(add, (part.example_gradients(theta) for part in self.parts if part.reads_data))
 
-    def on_rows(self, kept: Tensor) -> Term:
+    def on_rows(self, kept: Tensor) -> PenaltyTerm:
         return Sum([part.on_rows(kept) for part in self.parts])

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from .. import ranks
-from ..data.batches import Batches
+from ..data.examples import Examples
 from ..data.reader import Unpack
 from ..errors import FitError, InputError
-from ..fitting import check_adaptive, prepare
+from ..fitting import check_data_shaped, prepare
 from ..memory import checked_limit
 from ..problem.build import bound_problem
 from ..problem.example_loss import LossFunction
@@ -21,7 +21,7 @@ from ..problem.general import GeneralMap
 from ..problem.links import canonical
 from ..problem.problem import Problem
 from ..result import Status
-from ..tuning.scorers import summarise
+from ..tuning.estimators import summarise
 from ..wrapped.guard import full_precision, modes_kept, undone_on_error
 from ..wrapped.layout import Layout
 from .runs import Runs, shadow_runs
@@ -78,14 +78,14 @@ def stop_early(
     if ranks.count() > 1:
         raise InputError("stop_early needs all its rows in one process. Call it outside torch.distributed.")
     layout = Layout(model)
-    check_adaptive(layout.model, own_loop=True)
+    check_data_shaped(layout.model, own_loop=True)
     with full_precision(layout.device), modes_kept(model), undone_on_error(model):
         model.eval()
-        batches = Batches(data, layout, unpack, sample_weight, groups)
-        prepare(loss, batches)
-        loss, link = canonical(loss, batches.sample_output)
-        whole = batches.joined()
-        problem = bound_problem(GeneralMap(layout, whole, link), loss, batches, whole, layout.read())
+        examples = Examples(data, layout, unpack, sample_weight, groups)
+        prepare(loss, examples)
+        loss, link = canonical(loss, examples.sample_output)
+        whole = examples.joined()
+        problem = bound_problem(GeneralMap(layout, whole, link), loss, examples, whole, layout.read())
         runs = shadow_runs(problem, folds, checked_limit(memory_limit, layout.device))
         theta, stopping = _descend(runs, learning_rate or _safe_rate(problem), int(max_steps))
         layout.write(theta)

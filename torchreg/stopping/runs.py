@@ -10,8 +10,8 @@ from torch.func import vmap
 
 from ..errors import FitError, InputError
 from ..memory import require
-from ..problem.build import is_affine
 from ..problem.general import GeneralMap
+from ..problem.probes import is_affine
 from ..problem.problem import Point, Problem
 from ..tuning.folds import assign_folds
 

@@ -8,15 +8,17 @@ from typing import Any
 
 from torch import Tensor
 
-from ..data.batches import Batches
-from ..data.tensors import as_tensor
+from ..data.examples import Examples
 from ..errors import InputError
-from ..fitting import Job, build_problem, prepare
+from ..fitting import prepare
 from ..memory import checked_limit
 from ..paper.coordinates import Coordinates
 from ..paper.expansion import Expansion, expansion_of
+from ..plan import exact_problem
 from ..regularized import Regularized
 from ..report import Reporter
+from ..tensors import as_tensor
+from ..tuning.request import FitRequest
 from ..wrapped.guard import full_precision
 
 
@@ -54,9 +56,9 @@ def expanded(reg: Regularized, population: Population, memory_limit: int | None)
         penalties, layout = reg.penalties, reg.penalties.layout
         if not all(layout.sizes):
             raise InputError(f"{type(layout.model).__name__} takes its shape from the data. Fit it first.")
-        batches, limit = Batches(population.outcomes, layout, reg.unpack), checked_limit(memory_limit, layout.device)
-        prepare(reg.loss, batches)
-        for penalty in penalties:
-            penalty.prepare(batches)
-        problem = build_problem(Job(reg.loss, penalties, batches, "plugin", None, Reporter(), limit))
+        examples = Examples(population.outcomes, layout, reg.unpack).held()
+        limit = checked_limit(memory_limit, layout.device)
+        prepare(reg.loss, examples)
+        penalties.prepare(examples)
+        problem = exact_problem(FitRequest(reg.loss, penalties, examples, "plugin", None, Reporter(), limit))
         yield expansion_of(problem, population.mass(problem.n, problem.start), Coordinates(penalties), limit)

@@ -114,7 +114,7 @@ class _Strengths:
     def _plugin(self, theta: Tensor, counts: Tensor) -> Tensor:
         whole = self.expansion
         try:
-            minimum = Minimum.at(whole.minimum.point.problem.at(theta), counts / self.n, whole.minimum.yardstick)
+            minimum = Minimum.at(whole.minimum.point.problem.at(theta), counts / self.n, whole.minimum.reference)
             sample = expand(minimum, whole.coordinates, whole.reference)
             return sample.finite(sample.optimum, self.n)
         except FitError:

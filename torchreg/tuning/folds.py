@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..data.tensors import leaves
 from ..problem.problem import Point
+from ..tensors import leaves
 
 
 def assign_folds(point: Point, folds: int) -> Tensor:

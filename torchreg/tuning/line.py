@@ -35,12 +35,12 @@ def vertex(points: list[tuple[float, float]]) -> tuple[float, float] | None:
         if len({a, b, c}) < 3:  # far points that this power cannot tell apart
             continue
         slope = (used[1][1] - used[0][1]) / (b - a)
-        half_bend = ((used[2][1] - used[1][1]) / (c - b) - slope) / (c - a)
-        miss = sum(abs(used[0][1] + (d - a) * (slope + half_bend * (d - b)) - used[3][1]) for d in others)
-        fits.append((miss, power, (a + b) / 2, slope, half_bend))
-    _, power, middle, slope, half_bend = min(fits, default=(0, 1, 0, 0, 0))
-    ratio = 1 + power * (middle - slope / (2 * half_bend)) if 0 < half_bend < math.inf else 0
-    return (origin + math.log(ratio) / power, 2 * half_bend * ratio**2) if ratio > 0 else None
+        half_second = ((used[2][1] - used[1][1]) / (c - b) - slope) / (c - a)
+        miss = sum(abs(used[0][1] + (d - a) * (slope + half_second * (d - b)) - used[3][1]) for d in others)
+        fits.append((miss, power, (a + b) / 2, slope, half_second))
+    _, power, middle, slope, half_second = min(fits, default=(0, 1, 0, 0, 0))
+    ratio = 1 + power * (middle - slope / (2 * half_second)) if 0 < half_second < math.inf else 0
+    return (origin + math.log(ratio) / power, 2 * half_second * ratio**2) if ratio > 0 else None
 
 
 def nearest_first(points: list[tuple[float, float]], position: float) -> list[tuple[float, float]]:
@@ -110,11 +110,11 @@ def _inside(points: list[tuple[float, float]], place: int, precision: Precision)
         found = vertex(nearest)
     if found is None:
         return best + GOLDEN * wider, False
-    target, bend = found
+    target, second_derivative = found
     distance = abs(target - best)
     # The score bends on a scale of about 1 in log strength, which bounds the parabola's own error.
     doubt = 0.3 * math.prod(abs(position - best) for position, _ in nearest[:3] if position != best)
-    if doubt < 1 and bend * (distance + doubt) ** 2 / 2 < precision.gain:
+    if doubt < 1 and second_derivative * (distance + doubt) ** 2 / 2 < precision.gain:
         return None, True
     if distance + doubt < precision.position:
         return (target if distance > 0.1 * precision.position else None), True

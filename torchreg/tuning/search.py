@@ -9,42 +9,52 @@ from torch import Tensor
 
 from ..problem.designs import HeadDesign
 from ..problem.families import Logistic, Softmax
-from ..problem.problem import Point
 from ..regularizers.base import Posterior
-from ..regularizers.penalties import Penalties, Strengths
-from ..report import Reporter
-from ..result import CurvePoint, Status, Step
+from ..regularizers.penalties import Strengths
+from ..result import CurvePoint, Status
 from .descent import descend
+from .estimators import ExactEstimator, Trial
 from .line import LONGEST_STEP, Precision, minimise
-from .ray import Ray
+from .loop import Found, Loop
+from .scale_search import ScaleSearch
 from .scan import BELOW, WIDEST, scan
-from .scorers import Scorer, Trial
 
 MOST_RESHAPES, RESHAPED = 15, 0.03  # steps, and the change in the fit (in standard errors) that ends them
 DAMPING = 0.7  # all groups move at once, and correlated ones would overshoot
 POOLED_ROWS = 5  # each output's own noise level starts from so many rows of the common one
 MOST_LABEL_NOISE = 2.0
 MOST_DESCENTS, LEAP = 4, 4.0
-BALANCED = 0.05  # nats
+JOINT_GAIN = 0.05  # nats
 NEAR_STEP, SCANNED_STEP = 0.7, 0.3  # in log strength
-BALANCE_WIDTH = 3.0  # of the Gaussian pull between the log strengths of a dict's regularizers
+JOINT_WIDTH = 3.0  # of the Gaussian pull between the log strengths of a dict's regularizers
+
+
+def minimise_risk(loop: Loop[Trial], strengths: Strengths, spread: list[float] | None) -> Found[Trial]:
+    """From `strengths`. `spread` is as `Search.scale` takes it."""
+    search, penalties = Search(loop), loop.penalties
+    if penalties.entries == 1:
+        trial, status = search.scale(strengths, spread=spread)
+    else:
+        # A likelihood starts at a scale of its own, from which a common factor would only lead it away.
+        is_scaled = penalties.term(strengths).reads_data
+        trial = loop.step(strengths, None) if is_scaled else search.scale(strengths, spread=spread)[0]
+        trial, status = search.scale((trial := search.joint(trial)).strengths, trial, None)
+    if penalties.has_relative_sizes:
+        if status is not Status.CONVERGED:  # at either end the evidence says nothing about relative sizes
+            trial = loop.step(strengths, trial)
+        trial, status = search.scale(*search.reshape(trial))
+    # With constant features, say, every strength gives the same fit.
+    risks = [point.risk for point in search.curve]
+    is_idle = len(risks) > 1 and max(risks) - min(risks) <= 1e-12 * abs(trial.risk) and trial.point.problem.map.affine
+    return Found(trial, Status.AT_INFINITY if is_idle else status, tuple(search.curve))
 
 
 class Search:
-    def __init__(self, scorer: Scorer, penalties: Penalties, start: Point, reporter: Reporter) -> None:
-        self.scorer, self.penalties, self.start, self.reporter = scorer, penalties, start, reporter
+    def __init__(self, loop: Loop[Trial]) -> None:
+        assert isinstance(loop.estimator, ExactEstimator)
+        self.evaluate, self.penalties = loop.step, loop.penalties
+        self.estimator, self.start = loop.estimator, loop.estimator.start
         self.curve: list[CurvePoint] = []
-
-    def evaluate(self, strengths: Strengths, near: Trial | None, scan: bool = False) -> Trial:
-        trial = self.scorer(strengths, near, scan)
-        self.record(trial)
-        return trial
-
-    def record(self, trial: Trial) -> None:
-        logged = self.reporter.writer is not None
-        terms = self.scorer.terms(trial) if logged else None
-        step = Step(self.penalties.public(trial.strengths), trial.risk, trial.training_loss, terms)
-        self.reporter.step(step, self.penalties.by_name(trial.strengths) if logged else {})
 
     def scale(
         self, strengths: Strengths, near: Trial | None = None, spread: Sequence[float] | None = ()
@@ -54,27 +64,27 @@ class Search:
         A `spread` of None says that the best is near, so that only an exact scan is worth its cost.
         """
         scans = spread is not None or self.start.problem.is_least_squares
-        first, costly = self.evaluate(strengths, near, scan=scans), self.scorer.costly
+        first, costly = self.evaluate(strengths, near, scan=scans), self.estimator.costly
         exact = first.point.curvature.equal(self.start.curvature)
 
         def fit(factor: float, near: Trial) -> Trial:
             return self.evaluate(self.penalties.scaled(strengths, factor), near)
 
-        ray, status = Ray(first, fit, self._precision(first, exact)), None
+        along, status = ScaleSearch(first, fit, self._precision(first, exact)), None
         found = scan(first.curvature, self.start.theta.device, exact, exact * (1 if costly else 2)) if scans else None
         if found is None:
-            ray.evaluate(NEAR_STEP if spread is None else self._evidence_step(first))
-            ray.probe(spread or ())
+            along.evaluate(NEAR_STEP if spread is None else self._evidence_step(first))
+            along.probe(spread or ())
         else:
-            status = ray.follow(found, exact, costly, spread or ())
+            status = along.follow(found, exact, costly, spread or ())
         if status is None:
             lowest = min(spread or [0]) - WIDEST - (0 if exact else BELOW)  # a rough scan may end above the dip
             bounds = (lowest, math.log(first.point.problem.n) + WIDEST)
-            status = minimise(ray.evaluate, ray.seen, SCANNED_STEP if found else NEAR_STEP, bounds, ray.precision)
+            status = minimise(along.evaluate, along.seen, SCANNED_STEP if found else NEAR_STEP, bounds, along.precision)
         size = float(self.penalties.items[0].summary(strengths[0]))
-        curve = {at: CurvePoint(size * math.exp(at), *rest) for at, *rest in reversed(ray.points)}
+        curve = {at: CurvePoint(size * math.exp(at), *rest) for at, *rest in reversed(along.points)}
         self.curve = sorted(point for point in curve.values() if math.isfinite(point.risk))
-        return ray.best, status
+        return along.best, status
 
     def reshape(self, trial: Trial) -> tuple[Strengths, Trial]:
         """Let each penalty set the relative sizes of its strengths, refitting in between. Gives the last fit too."""
@@ -92,7 +102,7 @@ class Search:
         posterior = _posterior(trial)
         return [item.refined(strength, posterior) for item, strength in self.penalties.paired(trial.strengths)], trial
 
-    def balance(self, trial: Trial) -> Trial:
+    def joint(self, trial: Trial) -> Trial:
         """The scales of a dict's regularizers, jointly, by the score's gradient.
 
         The summed score over the dispersion is a negative log-likelihood, to which a weak pull between the
@@ -110,15 +120,15 @@ class Search:
                 trial = best
                 return lowest
             trial = self.evaluate(self.penalties.scaled(strengths, np.exp(positions).tolist()), best)
-            value = nats * (trial.risk - level) + float(np.var(positions)) * entries / (2 * BALANCE_WIDTH**2)
+            value = nats * (trial.risk - level) + float(np.var(positions)) * entries / (2 * JOINT_WIDTH**2)
             if value < lowest:
                 best, lowest, best_at = trial, value, positions
             return value
 
         def objective(positions: np.ndarray) -> tuple[float, np.ndarray]:
             value = value_at(positions)
-            slopes = np.array([self.scorer.slope(trial, entry) for entry in range(entries)])
-            return value, nats * slopes + (positions - positions.mean()) / BALANCE_WIDTH**2
+            slopes = np.array([self.estimator.slope(trial, entry) for entry in range(entries)])
+            return value, nats * slopes + (positions - positions.mean()) / JOINT_WIDTH**2
 
         # One that is far too weak has no slope, so each is also tried much stronger. Among several likelihoods
         # one may have a dip of its own, which only shows when the others give way.
@@ -126,9 +136,9 @@ class Search:
         if entries > 2 and not self.penalties.term(strengths).quadratic:
             leaps = 1.25 * (leaps - 1 / entries)
         for _ in range(MOST_DESCENTS):
-            descend(objective, best_at, BALANCED)
+            descend(objective, best_at, JOINT_GAIN)
             bottom, there = lowest, best_at
-            if min(value_at(there + leap) for leap in LEAP * leaps) > bottom - BALANCED:
+            if min(value_at(there + leap) for leap in LEAP * leaps) > bottom - JOINT_GAIN:
                 break
         return best
 
@@ -151,7 +161,7 @@ class Search:
         alike = not quadratic and torch.allclose(blind, blind[0]) and bool((trial.point.values >= 0).all())
         classifies = isinstance(family, Logistic | Softmax) or alike
         enough = float(blind.mean()) / n if classifies else -math.inf
-        if self.scorer.costly:
+        if self.estimator.costly:
             return Precision(0.15, 3e-4 * noise, 1e-4 * noise, enough)
         return Precision(0.005, 1e-13 * noise, 1e-5 * noise / n, enough)
 

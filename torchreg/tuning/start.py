@@ -5,11 +5,25 @@ import math
 import torch
 from torch import Tensor
 
+from ..errors import FitError
 from ..problem.designs import HeadDesign, SharedDesign
-from ..problem.problem import Point
+from ..problem.problem import Point, Problem
 from ..regularizers.penalties import Penalties
 
 PROBE_GAP = 4.0
+
+
+def starting_point(problem: Problem) -> Point:
+    """Zero for an affine model, unless the loss has a pole there; else the model's own weights."""
+    point = problem.at(problem.start)
+    if problem.map.affine and not point.gradient.abs().max() < 1e15 * (1 + point.values.abs().max()):
+        point = problem.at(problem.layout.read())
+    if not point.values.isfinite().all():
+        raise FitError(
+            f"The loss is not finite for row {int((~point.values.isfinite()).nonzero()[0])} at the starting weights. "
+            "Check that the model's outputs and the targets lie where the loss is defined."
+        )
+    return point
 
 
 def starting_strengths(start: Point, penalties: Penalties) -> tuple[list[Tensor], list[float]]:
@@ -29,10 +43,10 @@ def starting_strengths(start: Point, penalties: Penalties) -> tuple[list[Tensor]
             ratios.append(data.new_ones(1))
             continue
         term = item.term(item.unit())
-        stiffness = term.diagonal(start.theta).nan_to_num(0, 0, 0).clamp(min=0)
-        if not stiffness.max() > 1e-12:  # flat at 0, as a quartic is
-            stiffness = term.diagonal(problem.layout.noise(0)).abs().nan_to_num(0, 0, 0)
-        ratio = (data / stiffness)[(stiffness > 0) & (data > 0)]
+        penalty = term.diagonal(start.theta).nan_to_num(0, 0, 0).clamp(min=0)
+        if not penalty.max() > 1e-12:  # flat at 0, as a quartic is
+            penalty = term.diagonal(problem.layout.noise(0)).abs().nan_to_num(0, 0, 0)
+        ratio = (data / penalty)[(penalty > 0) & (data > 0)]
         ratio = ratio * (max(len(ratio) / outputs, 1) / sharing) if len(ratio) else data.new_ones(1)
         strengths.append(ratio.mean() * item.unit())
         ratios.append(ratio / ratio.mean())

@@ -1,48 +1,28 @@
 """One re-iterable of checked batches, whatever form the data came in."""
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
+from .. import ranks
+from ..batch import Batch
 from ..errors import InputError
+from ..tensors import check_finite, check_resolved, is_array, join_rows, leaves, map_arrays
 from ..wrapped.layout import Layout
 from .reader import BatchReader, Unpack
-from .tensors import check_finite, check_resolved, is_array, join_rows, leaves, map_arrays, same_values, take_rows
 
 DATASET_BATCH = 256
 PROBE_ROWS = 8
 EMPTY = "The data is empty, or is an iterator that has been used up. Pass some examples."
 
 
-class Batch(NamedTuple):
-    """The model is called as `model(*args, **kwargs)`."""
-
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    targets: Any
-    weights: Tensor | None = None
-    groups: Tensor | None = None
-
-    @property
-    def size(self) -> int:
-        return next((len(tensor) for tensor in leaves(self) if tensor.ndim), 0)
-
-    def rows(self, rows: slice | Tensor) -> "Batch":
-        return take_rows(self, rows)
-
-    def split(self, rows: int) -> Iterator["Batch"]:
-        size = self.size
-        for start in range(0, size, rows):
-            yield self if size <= rows else self.rows(slice(start, start + rows))
-
-
-class Batches:
-    """Batches on the model's device, with floating-point inputs in its dtype.
+class Examples:
+    """Batches on the model's device, with floating-point inputs in its dtype. Nothing changes them.
 
     `whole` is the single batch of data that came as tensors, and None for a loader. `sample` is the first few
     rows and `sample_output` the model's output on them, for which the model must be in eval mode.
@@ -64,7 +44,6 @@ class Batches:
             data = tuple(data)
         in_memory = isinstance(data, tuple) or (isinstance(data, Mapping) and unpack is not None)
         self._read = BatchReader(layout, unpack, sample_weight, groups, in_memory)
-        self.group_ids = self._read.group_ids
         self.source: Iterable[Any] = [data] if in_memory else _reiterable(data)
         self.whole: Batch | None = None
         self._begun: Iterator[Any] | None = None
@@ -100,7 +79,7 @@ class Batches:
         for raw in raws:
             batch = Batch(*self._read(raw))
             taken.append(raw)
-            if batch.size and (not parts or _shapes(batch) == _shapes(parts[0])):
+            if batch.size and (not parts or batch.row_shapes == parts[0].row_shapes):
                 parts.append(batch)
             if parts and max(len(taken), sum(part.size for part in parts)) >= PROBE_ROWS:
                 break
@@ -114,18 +93,33 @@ class Batches:
         """One pass over the data, as a single batch."""
         return join_rows(list(self))
 
-    @cached_property
-    def augments(self) -> bool:
-        """Whether a loader gives other values for the same examples on each pass."""
-        loader = self.source
-        if not isinstance(loader, DataLoader) or loader.batch_sampler is None:
-            return False
-        dataset: Any = loader.dataset
-        if isinstance(dataset, IterableDataset):
-            return False
-        rows = range(min(len(dataset), 2 * PROBE_ROWS))
-        draws = [self.convert(loader.collate_fn([dataset[row] for row in rows])) for _ in range(2)]
-        return not same_values(*draws)
+    def held(self) -> "Examples":
+        """One pass, kept in memory, for readers that must see the same rows in the same order."""
+        return self._of(self.joined())
+
+    def pooled(self, inputs: bool = True) -> "Examples":
+        """Every rank's examples on each rank, with their inputs or only their targets."""
+        if ranks.count() == 1:
+            return self
+        local = join_rows([batch if inputs else batch._replace(args=(), kwargs={}) for batch in self])
+        everything = self._of(self.from_all_ranks(local))
+        first = ranks.gathered((self.sample, self.sample_output), self.layout.device)[0]
+        everything.sample, everything.sample_output = first
+        return everything
+
+    def from_all_ranks(self, local: Batch) -> Batch:
+        device = self.layout.device
+        if local.groups is not None:  # each rank has numbered the labels in the order in which it met them
+            by_rank = ranks.gathered(list(self._read.group_ids), device)
+            ids = {label: at for at, label in enumerate(dict.fromkeys(chain.from_iterable(by_rank)))}
+            common = torch.tensor([ids[label] for label in by_rank[ranks.own()]], device=device)
+            local = local._replace(groups=common[local.groups])
+        return join_rows(ranks.gathered(local, device))
+
+    def _of(self, whole: Batch) -> "Examples":
+        other = copy.copy(self)
+        other.whole, other.source, other._begun = whole, [whole], None
+        return other
 
     def convert(self, raw: Any, first_row: int = 0) -> Batch:
         """Check one batch as the user's loader gives it."""
@@ -178,10 +172,6 @@ def _refusal(batch: Batch, error: Exception) -> InputError:
     )
     flat = all(len(shape) < 2 for shape in shapes) and not isinstance(error, InputError)
     return InputError(f"The model cannot take inputs of shape {listed}: {str(error).rstrip('.')}.{advice * flat}")
-
-
-def _shapes(batch: Batch) -> list[torch.Size]:
-    return [tensor.shape[1:] for tensor in leaves(batch)]
 
 
 def _reiterable(data: Any) -> Iterable[Any]:

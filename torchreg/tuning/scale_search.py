@@ -4,16 +4,16 @@ import math
 from collections.abc import Callable, Iterable
 
 from ..result import Status
+from .estimators import Trial
 from .line import Precision
 from .scan import BELOW, Scan
-from .scorers import Trial
 
 INTERPOLATES = 1e-3  # the training loss, as a share of the risk
 OVERFIT = 0.2  # the optimism, as a share of the noise
 UNSCANNED = 3.0  # so far below its best fit, a scan with a frozen curvature says little
 
 
-class Ray:
+class ScaleSearch:
     def __init__(self, first: Trial, fit: Callable[[float, Trial], Trial], precision: Precision) -> None:
         """`fit` takes a factor on the first strengths, and a trial to start from."""
         self._fit, self.precision = fit, precision

@@ -16,7 +16,7 @@ from .curvature.softmax import Solve, with_exact_shift
 from .errors import FitError
 from .problem.designs import SharedDesign
 from .problem.problem import Point
-from .regularizers.terms import Linear, Sum, Term
+from .regularizers.terms import Linear, PenaltyTerm, Sum
 
 # Tolerances on the Newton decrement, as a share of the objective's size.
 TIGHT, LOOSE = 1e-13, 1e-9
@@ -31,7 +31,7 @@ class Fit(NamedTuple):
     converged: bool
 
 
-def refit(point: Point, term: Term, form: Form, tolerance: float | None = None) -> Fit:
+def refit(point: Point, term: PenaltyTerm, form: Form, tolerance: float | None = None) -> Fit:
     if tolerance is None:
         tolerance = LOOSE if form.costly else TIGHT
     value, size = _objective(point, term)
@@ -73,7 +73,7 @@ def refit(point: Point, term: Term, form: Form, tolerance: float | None = None) 
     return Fit(point, False)
 
 
-def confirmed(fit: Fit, term: Term, form: Form, tolerance: float | None = None) -> Fit:
+def confirmed(fit: Fit, term: PenaltyTerm, form: Form, tolerance: float | None = None) -> Fit:
     """Finish in float64 a fit that was made on a float32 copy of the features."""
     point = fit.point
     if not (point.problem.map.affine and isinstance(point.design, SharedDesign) and point.design.features.unround()):
@@ -81,7 +81,7 @@ def confirmed(fit: Fit, term: Term, form: Form, tolerance: float | None = None) 
     return refit(point.problem.at(point.theta), term, form, tolerance)
 
 
-def response(point: Point, term: Term, form: Form, force: Tensor) -> Tensor:
+def response(point: Point, term: PenaltyTerm, form: Form, force: Tensor) -> Tensor:
     """A^-1 force at a fit, to a few percent, as how far a refit moves under a small multiple of that force."""
     guess = form(point, term, Purpose.STEP).solve(force)
     if (form.exact and not form.rough and point.problem.map.affine) or not force @ guess > 0:
@@ -91,12 +91,12 @@ def response(point: Point, term: Term, form: Form, force: Tensor) -> Tensor:
     return (refit(point, pushed, form, PUSH / 1000).point.theta - point.theta) / multiple
 
 
-def _preconditioner(point: Point, term: Term, form: Form) -> Solve:
+def _preconditioner(point: Point, term: PenaltyTerm, form: Form) -> Solve:
     solve = form(point, term, Purpose.STEP).solve
     return solve if form.patience == 1 else with_exact_shift(solve, point, term)
 
 
-def _objective(point: Point, term: Term) -> tuple[float, float]:
+def _objective(point: Point, term: PenaltyTerm) -> tuple[float, float]:
     """Its value, and its size: losses may be negative and cancel."""
     values = point.values
     loss, size, penalty = torch.stack([values.sum(), values.norm(1), term.value(point.theta)]).tolist()
@@ -108,7 +108,7 @@ def outruns_float32(point: Point) -> bool:
     return bool(point.values.norm(1) < 1e15 * _rounding(point))
 
 
-def _scale(point: Point, term: Term, size: float) -> float:
+def _scale(point: Point, term: PenaltyTerm, size: float) -> float:
     """What a tolerance is a share of. A likelihood as the penalty is mostly a constant, which must not count."""
     return size if term.quadratic else float(point.values.norm(1))
 
@@ -118,7 +118,7 @@ def _rounding(point: Point) -> float:
     return 1e-24 * float((point.curvature * point.outputs.square()).sum())
 
 
-def _gradient(point: Point, term: Term) -> Tensor:
+def _gradient(point: Point, term: PenaltyTerm) -> Tensor:
     return point.problem.map.pull(point.theta, point.gradient) + term.gradient(point.theta)
 
 
@@ -138,7 +138,7 @@ def _inverse_times(vector: Tensor, solve: Solve, pairs: deque[tuple[Tensor, Tens
 
 
 def _line_search(
-    point: Point, term: Term, direction: Tensor, value: float, decrement: float, size: float
+    point: Point, term: PenaltyTerm, direction: Tensor, value: float, decrement: float, size: float
 ) -> tuple[Point, float, float] | None:
     """Backtrack to a sufficient decrease. An affine model needs one pass over its features for all trials."""
     change = point.design.apply(direction) if point.problem.map.affine else None

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..data.batches import PROBE_ROWS, Batch
+from ..batch import Batch
+from ..data.examples import PROBE_ROWS
 from ..errors import InputError
 from ..problem.general import GeneralMap
+from ..regularizers.terms import Differentiated, PenaltyTerm
 from ..wrapped.layout import Layout
-from .terms import Differentiated, Term
 
 LogProb = Callable[[nn.Module, Any, Any], Tensor]
 
@@ -66,7 +67,7 @@ class Likelihood:
                 "Check that the data lie where the likelihood is defined."
             )
 
-    def term(self, strength: Tensor, weights: Tensor) -> Term:
+    def term(self, strength: Tensor, weights: Tensor) -> PenaltyTerm:
         """`weights` sum to 1."""
         return LikelihoodTerm(self, strength, weights)
 
@@ -98,7 +99,7 @@ class LikelihoodTerm(Differentiated):
         shares = self.strength * self.weights * (n / max(n - 1, 1))
         return (self.weights @ gradients - gradients).mul_(shares[:, None])
 
-    def on_rows(self, kept: Tensor) -> Term:
+    def on_rows(self, kept: Tensor) -> PenaltyTerm:
         if not self.reads_data:
             return self
         weights = self.weights * kept

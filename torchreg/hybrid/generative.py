@@ -6,18 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..data.batches import Batch, Batches
-from ..data.tensors import from_numbers, is_array, leaves, map_arrays
+from ..batch import Batch
+from ..data.examples import Examples
 from ..errors import InputError
-from ..problem.sharded import pooled
+from ..regularizers.base import Penalty, Regularizer
+from ..regularizers.hessian import PenaltyHessian
+from ..regularizers.terms import PenaltyTerm, Quadratic
+from ..tensors import from_numbers, is_array, leaves, map_arrays
 from ..wrapped.guard import full_precision, modes_kept
 from ..wrapped.layout import Layout
-from .base import Penalty, Regularizer
-from .exponential import closed_form_model
+from .exponential import ExponentialFamily, closed_form_model
 from .family_likelihood import FamilyLikelihood
-from .hessian import PenaltyHessian
 from .likelihood import Likelihood, LogProb
-from .terms import Quadratic, Term
 
 
 class Generative(Regularizer):
@@ -57,20 +57,18 @@ class GenerativePenalty(Penalty):
         self.spec = spec
         self.family = closed_form_model(layout) if spec.log_prob is None else None
         self.summarised = self.family if spec.unlabeled is None else None
+        self.reads_rows = spec.unlabeled is None or isinstance(layout.model, ExponentialFamily)
         self._likelihood: Likelihood | None = None
 
-    def initialise(self, batches: Batches) -> None:
+    def initialise(self, examples: Examples) -> None:
         model = closed_form_model(self.layout)
         if model is not None and model.scale is not None:
-            batches.whole = batches.joined()
-            data = pooled(batches).joined()
+            data = examples.pooled().joined()
             model.initialise(leaves(data)[0], data.weights)
 
-    def prepare(self, batches: Batches) -> None:
-        if self.spec.unlabeled is None:
-            # The loss must see the same rows in the same order, which a shuffling loader would not give twice.
-            batches.whole = batches.joined()
-        likelihood = self._bound(batches.whole)
+    def prepare(self, examples: Examples) -> None:
+        training = examples.joined() if self.spec.unlabeled is None else None
+        likelihood = self._bound(training)
         likelihood.check()
         if self.summarised is not None and isinstance(likelihood, FamilyLikelihood):
             if self.alone:
@@ -78,7 +76,7 @@ class GenerativePenalty(Penalty):
             for buffer, values in zip(self.summarised.statistics, likelihood.statistics, strict=True):
                 buffer.copy_(values)
         elif self.spec.unlabeled is None:
-            self.seen = batches.whole
+            self.seen = training
         self._likelihood = likelihood
 
     def natural_strength(self, n: int) -> Tensor:
@@ -90,7 +88,7 @@ class GenerativePenalty(Penalty):
             return -strength * self.summarised.mean_log_prob(parameters, self.summarised.statistics)
         return self.term(strength).value(self.layout.flatten(parameters)).to(strength.dtype)
 
-    def term(self, strength: Tensor) -> Term:
+    def term(self, strength: Tensor) -> PenaltyTerm:
         if self._likelihood is None and (self.seen is not None or self.spec.unlabeled is not None):
             with full_precision(self.layout.device), modes_kept(self.layout.model):  # in a copied or moved wrapper
                 self.layout.model.eval()
@@ -112,7 +110,7 @@ class GenerativePenalty(Penalty):
         try:
             source = from_numbers(self.spec.unlabeled)
             source = (source,) if is_array(source) else source
-            return Batches(source, self.layout, _without_targets, self.spec.unlabeled_weight).joined()
+            return Examples(source, self.layout, _without_targets, self.spec.unlabeled_weight).joined()
         except InputError as error:
             raise InputError(f"In unlabeled=: {error}") from error
 

@@ -11,16 +11,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..data.batches import Batch
+from ..batch import Batch
 from ..errors import InputError
 from ..problem.designs import SharedDesign
 from ..problem.families import Softmax
 from ..problem.features import Dense, Sparse, WithIntercept
+from ..regularizers.hessian import Coupling, PenaltyHessian
+from ..regularizers.terms import PenaltyTerm
 from ..wrapped.layout import Layout
 from .exponential import ExponentialFamily, ScaleDerivatives, Statistics
-from .hessian import Coupling, PenaltyHessian
 from .likelihood import Likelihood, LikelihoodTerm
-from .terms import Term
 
 
 class FamilyLikelihood(Likelihood):
@@ -43,7 +43,7 @@ class FamilyLikelihood(Likelihood):
                 "Give inputs without a label to Generative(unlabeled=)."
             )
 
-    def term(self, strength: Tensor, weights: Tensor) -> Term:
+    def term(self, strength: Tensor, weights: Tensor) -> PenaltyTerm:
         return FamilyTerm(self, strength, weights)
 
     def gradients(self, theta: Tensor) -> Tensor:
@@ -116,10 +116,10 @@ class FamilyTerm(LikelihoodTerm):
     def diagonal(self, theta: Tensor) -> Tensor:
         prior, _, variance, scale = self._moments(theta)
         return self.strength * self._flat(
-            prior * variance, scale and (prior * scale.bend).sum(0) - self._log_base(theta)
+            prior * variance, scale and (prior * scale.second).sum(0) - self._log_base(theta)
         )
 
-    def stiff_directions(self, theta: Tensor) -> Tensor:
+    def low_rank_part(self, theta: Tensor) -> Tensor:
         """The variation between the classes. It sums over all features, so it dwarfs that within them."""
         prior, mean, _, scale = self._moments(theta)
         root = (self.strength * prior).sqrt()
@@ -127,8 +127,8 @@ class FamilyTerm(LikelihoodTerm):
         return self._flat(mean[:, :, None] * between[:, None], scale and scale.slope.T @ between)
 
     def hessian(self, theta: Tensor) -> PenaltyHessian:
-        likelihood, stiff = self.likelihood, self.stiff_directions(theta)
-        matrix = stiff @ stiff.T
+        likelihood, low_rank = self.likelihood, self.low_rank_part(theta)
+        matrix = low_rank @ low_rank.T
         if likelihood.scale_index is not None:
             prior, _, _, scale = self._moments(theta)
             assert scale is not None

@@ -1,18 +1,19 @@
-"""A few hundred examples drawn evenly from all the data, on every rank alike."""
+"""Examples by position: even samples of all the data, endless minibatches, and whether passes differ."""
 
-from collections import defaultdict
+from collections.abc import Iterator
 from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, IterableDataset, SequentialSampler, TensorDataset, default_collate
 
 from .. import ranks
-from ..data.batches import Batch, Batches
-from ..data.tensors import join_rows, leaves, map_arrays, same_values
+from ..batch import Batch, join_commonest_shape
 from ..errors import InputError
+from ..tensors import leaves, map_arrays, same_values
+from .examples import PROBE_ROWS, Examples
 
 TELLING_ROWS = 64  # no shuffle leaves this many targets in place
 
@@ -23,34 +24,53 @@ class Sample(NamedTuple):
     paired: bool  # the second half holds other augmentations of the first half's examples
 
 
-class Source:
+class Sampler:
     """This rank's shard, read by position. A loader over an indexed dataset loads only the rows asked for."""
 
-    def __init__(self, batches: Batches) -> None:
-        self.batches, self.device = batches, batches.layout.device
-        loader: Any = batches.source
+    def __init__(self, examples: Examples) -> None:
+        self.examples, self.device = examples, examples.layout.device
+        loader: Any = examples.source
         indexed = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
         self.loader = loader if indexed and loader.batch_sampler is not None else None
         plain = (
             self.loader is not None and type(loader.dataset) is TensorDataset and loader.collate_fn is default_collate
         )
         self._tensors = loader.dataset if plain else None  # whose rows can be taken all at once
-        self.keys: list[Any] = []  # the sampler's, so that rows which it leaves out are never read
-        if self.loader is not None:
-            self.keys = sorted(chain.from_iterable(self.loader.batch_sampler))
-        self.size = len(self.keys) or sum(batch.size for batch in batches)
-        self.first, self.n = ranks.span(self.size, self.device)
-        if self.n < 2:
-            raise InputError("Learning a strength takes at least two examples.")
+
+    @cached_property
+    def keys(self) -> list[Any]:
+        """The sampler's, so that rows which it leaves out are never read."""
+        return [] if self.loader is None else sorted(chain.from_iterable(self.loader.batch_sampler))
+
+    @cached_property
+    def size(self) -> int:
+        """Examples in this shard."""
+        return len(self.keys) or sum(batch.size for batch in self.examples)
+
+    @cached_property
+    def _span(self) -> tuple[int, int]:
+        return ranks.span(self.size, self.device)
+
+    @property
+    def n(self) -> int:
+        return self._span[1]
 
     @cached_property
     def augments(self) -> bool:
-        own = self._stream_augments() if self.loader is None else self._tensors is None and self.batches.augments
+        """Whether the same examples come with other values on each pass."""
+        own = self._stream_augments() if self.loader is None else self._tensors is None and self._loader_augments()
         return any(ranks.gathered(own, self.device))
+
+    def _loader_augments(self) -> bool:
+        assert self.loader is not None
+        rows = list(range(min(len(self.loader.dataset), 2 * PROBE_ROWS)))
+        return not same_values(*(self.examples.convert(self._load(rows)) for _ in range(2)))
 
     def _stream_augments(self) -> bool:
         """Whether two passes begin with other inputs for the same targets. A shuffled stream cannot be told."""
-        if self.batches.whole is not None or isinstance(self.batches.source, list):
+        if self.examples.whole is not None or isinstance(self.examples.source, list):
+            return False
+        if next(iter(self.examples.source), None) is None:  # a stream that can be read only once
             return False
         first, second = (self._beginning() for _ in range(2))
         targets = leaves(first.targets)
@@ -59,7 +79,7 @@ class Source:
 
     def _beginning(self) -> Batch:
         parts: list[Batch] = []
-        for batch in self.batches:
+        for batch in self.examples:
             parts.append(batch)
             if sum(part.size for part in parts) >= TELLING_ROWS:
                 break
@@ -76,24 +96,37 @@ class Source:
 
     def own(self, positions: Tensor) -> Tensor:
         """Of positions among all n examples, those in this shard, counted from its start."""
-        positions = positions - self.first
+        positions = positions - self._span[0]
         return positions[(positions >= 0) & (positions < self.size)]
 
     def read(self, positions: Tensor) -> list[Batch]:
         if self.loader is not None:
             keys = [self.keys[position] for position in positions.tolist()]
             try:
-                return [self.batches.convert(self._load(keys))]
+                return [self.examples.convert(self._load(keys))]
             except InputError:
                 for key in keys:  # so that the error names the row of the dataset, not of the sample
-                    self.batches.convert(self._load([key]), key if isinstance(key, int) else 0)
+                    self.examples.convert(self._load([key]), key if isinstance(key, int) else 0)
                 raise
         parts, start = [], 0
-        for batch in self.batches:
+        for batch in self.examples:
             inside = positions[(positions >= start) & (positions < start + batch.size)] - start
             parts += [batch.rows(inside.to(self.device))] if len(inside) else []
             start += batch.size
         return parts
+
+    def stream(self) -> Iterator[Batch]:
+        """Pass after pass, shuffled if the loader reads an indexed dataset in order."""
+        raw, loader = self.examples.source, self.loader
+        if loader is not None and isinstance(loader.sampler, SequentialSampler) and loader.batch_size:
+            options = {name: getattr(loader, name) for name in ("collate_fn", "num_workers", "worker_init_fn")}
+            raw = DataLoader(loader.dataset, loader.batch_size, shuffle=True, **options)
+        while True:
+            batch = None
+            for batch in map(self.examples.convert, raw):
+                yield batch
+            if batch is None:
+                raise InputError("The data gave no batches on a later pass. Pass a list of batches or a DataLoader.")
 
     def _load(self, keys: list[Any]) -> Any:
         assert self.loader is not None
@@ -105,15 +138,3 @@ class Source:
 def shuffled(n: int, seed: int) -> Tensor:
     """The same order on every rank and device, without touching the global random state."""
     return torch.randperm(n, generator=torch.Generator().manual_seed(seed), device="cpu")
-
-
-def batch_shape(batch: Batch) -> tuple[torch.Size, ...]:
-    return tuple(tensor.shape[1:] for tensor in leaves(batch))
-
-
-def join_commonest_shape(batches: list[Batch]) -> Batch:
-    """Batches that were padded to different lengths cannot be joined."""
-    by_shape = defaultdict(list)
-    for batch in batches:
-        by_shape[batch_shape(batch)].append(batch)
-    return join_rows(max(by_shape.values(), key=lambda alike: sum(batch.size for batch in alike)))

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..errors import FitError, InputError
-from ..regularizers.exponential import ExponentialFamily, Parameters, ScaleDerivatives, Statistics
+from .exponential import ExponentialFamily, Parameters, ScaleDerivatives, Statistics
 
 
 class BernoulliHybrid(ExponentialFamily):
@@ -86,8 +86,8 @@ class GaussianHybrid(ExponentialFamily):
 
     def scale_derivatives(self, parameters: Parameters) -> ScaleDerivatives:
         mean = self.moments(parameters)[0]
-        bend = parameters["weight"] * mean / 2
-        return ScaleDerivatives(-bend - 0.5, -mean, bend)
+        second = parameters["weight"] * mean / 2
+        return ScaleDerivatives(-second - 0.5, -mean, second)
 
     def check(self, x: Tensor) -> None:
         constant = (x == x[:1]).all(0)

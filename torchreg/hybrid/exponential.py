@@ -26,7 +26,7 @@ class ScaleDerivatives(NamedTuple):
 
     slope: Tensor
     mixed: Tensor  # also in the weight
-    bend: Tensor
+    second: Tensor
 
 
 class ExponentialFamily(nn.Linear):

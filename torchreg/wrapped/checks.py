@@ -1,21 +1,16 @@
 """Refuse, by name, the layers for which an example's derivative has no right answer."""
 
-import re
-from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..data.batches import Batch
-from ..data.tensors import leaves
+from ..batch import Batch
 from ..errors import InputError
-from .layers import eager
+from ..tensors import leaves
+from .trace import traced
 
-Trace = list[tuple[str, Tensor]]  # the values that pass between layers, each with the layer that made it
-_KINKED = re.compile("relu|hard|max_pool|threshold")
 _TRAINED_DIFFERENTLY = (nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd)
 _TO_PYTHON = (Tensor.item, Tensor.__float__, Tensor.tolist)
 
@@ -28,8 +23,8 @@ def check_layers(model: nn.Module, sample: Batch) -> None:
     first = _trace(model, sample)
     with reads, torch.enable_grad():
         again = _trace(model, sample)
-    if layer := _first_difference(first, again, slice(None)):
-        if reads.seen and not _first_difference(first, _trace(model, sample), slice(None)):
+    if layer := _first_difference(model, first, again, slice(None)):
+        if reads.seen and not _first_difference(model, first, _trace(model, sample), slice(None)):
             raise InputError(
                 f"{layer} turns a trained value into a Python number, by .item(), float() or .tolist(), "
                 "which hides it from differentiation. Keep it a tensor."
@@ -38,39 +33,23 @@ def check_layers(model: nn.Module, sample: Batch) -> None:
             f"{layer} is random even in eval mode, so the model is not one function of its parameters. "
             "Use nn.Dropout, or pass training=self.training to F.dropout."
         )
-    copies = sample.rows(torch.zeros(sample.size, dtype=torch.long, device=first[-1][1].device))
-    if layer := _first_difference(first, _trace(model, copies), slice(1)):
+    copies = sample.rows(torch.zeros(sample.size, dtype=torch.long, device=leaves(sample)[0].device))
+    if layer := _first_difference(model, first, _trace(model, copies), slice(1)):
         raise InputError(
             f"{layer} mixes the examples of a batch even in eval mode, so one cannot be left out. "
             "Make each row of its output depend on that example alone; sequence layers may need batch_first=True."
         )
 
 
-def is_smooth(model: nn.Module, sample: Batch) -> bool:
-    """Whether Newton's method in eval mode suits it: it has no kinks, and it is the same function in training."""
-    if any(isinstance(module, _TRAINED_DIFFERENTLY) and _is_active(module) for module in model.modules()):
-        return False
-    with eager(), torch.enable_grad(), _Kinks() as kinks:
-        model(*sample.args, **sample.kwargs)
-    return not kinks.seen
+def trains_differently(model: nn.Module) -> bool:
+    """Whether it is another function in training than in eval mode, where exact fits are made."""
+    return any(isinstance(module, _TRAINED_DIFFERENTLY) and _is_active(module) for module in model.modules())
 
 
 def _is_active(module: nn.Module) -> bool:
     """Dropout that drops something, or batch normalisation that is not frozen."""
     flags = [parameter.requires_grad for parameter in module.parameters()]
     return any(flags) if flags else bool(getattr(module, "p", True))
-
-
-class _Kinks(TorchFunctionMode):
-    """Notices a function with a corner whose input depends on a trained parameter."""
-
-    seen = False
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        output = func(*args, **(kwargs or {}))
-        if _KINKED.search(getattr(func, "__name__", "")):
-            self.seen |= any(part.requires_grad for part in leaves(output))
-        return output
 
 
 def _label(name: str, module: nn.Module) -> str:
@@ -102,42 +81,34 @@ class _AlteredReads(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _trace(model: nn.Module, batch: Batch) -> Trace:
-    trace: Trace = []
-    running = [_label("", model)]
+def _trace(model: nn.Module, batch: Batch) -> list[tuple[nn.Module, list[Tensor], list[Tensor]]]:
+    """Each layer, the model last, with those of its inputs and outputs that have a row for each example."""
 
-    def record(values: Any) -> None:
+    def by_example(values: Any) -> list[Tensor]:
         dense = (part for part in leaves(values) if not (part.is_nested or part.is_sparse))
-        by_example = [part for part in dense if part.shape[:1] == (batch.size,)]
-        trace.extend((running[-1], part.detach().clone()) for part in by_example[:1])
+        return [part.detach() for part in dense if part.shape[:1] == (batch.size,)]
 
-    def enter(layer: str, _: nn.Module, args: Any) -> None:
-        record(args)  # the work of the enclosing layer
-        running.append(layer)
-
-    def leave(_: nn.Module, __: Any, output: Any) -> None:
-        record(output)
-        running.pop()
-
-    with ExitStack() as stack, eager():
-        for name, module in model.named_modules():
-            if name and not isinstance(module, torch.jit.ScriptModule):
-                stack.enter_context(module.register_forward_pre_hook(partial(enter, _label(name, module))))
-                stack.enter_context(module.register_forward_hook(leave))
-        record(model(*batch.args, **batch.kwargs))
-    return trace
+    with traced(list(model.modules())[1:], copy=True) as calls:
+        output = model(*batch.args, **batch.kwargs)
+    layers = [(module, by_example(inputs), by_example(values)[:1]) for module, inputs, values in calls]
+    return [*layers, (model, [], by_example(output)[:1])]
 
 
-def _first_difference(first: Trace, second: Trace, rows: slice) -> str | None:
-    """If the model's outputs differ on `rows`, the layer in which the difference arises."""
+def _first_difference(model: nn.Module, first: list[Any], second: list[Any], rows: slice) -> str | None:
+    """If the model's outputs differ on `rows`, the innermost layer that makes a difference from equal inputs."""
 
-    def differ(one: Tensor, other: Tensor) -> bool:
+    def differs(one: Tensor, other: Tensor) -> bool:
         if one.shape != other.shape or not one.is_floating_point():
             return False
         tolerance = torch.finfo(one.dtype).eps ** 0.5 * one.nan_to_num(0, 0, 0).abs().max()
         return bool(((one[rows] - other[rows]).abs() > 4 * tolerance).any())
 
-    if not differ(first[-1][1], second[-1][1]):
+    if not any(map(differs, first[-1][2], second[-1][2])):
         return None
-    pairs = zip(first, second, strict=False)
-    return next((layer for (layer, one), (_, other) in pairs if differ(one, other)), first[-1][0])
+    culprits = (
+        layer
+        for (layer, inputs, outputs), (_, other_inputs, other_outputs) in zip(first, second, strict=False)
+        if any(map(differs, outputs, other_outputs)) and not any(map(differs, inputs, other_inputs))
+    )
+    culprit = next(culprits, model)
+    return _label(next(name for name, module in model.named_modules() if module is culprit), culprit)

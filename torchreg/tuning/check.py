@@ -6,9 +6,9 @@ examples. The score then flatters weak penalties, so the search must use real re
 
 import torch
 
+from ..newton import refit
 from ..problem.problem import Point
-from ..refit import refit
-from .scorers import FOLD_TOLERANCE, OneStep, Trial
+from .estimators import FOLD_TOLERANCE, LeaveOneOut, Trial
 
 STRAIN = 1.5  # the steps change the loss's curvature by a factor of e^STRAIN on average
 AUDITED = 4
@@ -20,9 +20,9 @@ MOST_ERROR = 0.4  # of the risk
 MOST_READING_ERROR = 0.01  # a penalty that reads the data has a flat score, whose minimum small errors move far
 
 
-def is_plainly_off(trial: Trial, scorer: OneStep) -> bool:
+def is_plainly_off(trial: Trial, estimator: LeaveOneOut) -> bool:
     """What shows without a refit: class blocks near separation, or a non-linear model's step that has blown up."""
-    if scorer.form.rough:
+    if estimator.form.rough:
         return trial.training_loss < LEAST_TRAINING_SHARE * trial.risk
     if trial.point.problem.map.affine:
         return False
@@ -30,11 +30,11 @@ def is_plainly_off(trial: Trial, scorer: OneStep) -> bool:
     return trial.risk - trial.training_loss > BLOWN_UP * median > 0
 
 
-def one_step_holds(trial: Trial, scorer: OneStep) -> bool:
+def one_step_holds(trial: Trial, estimator: LeaveOneOut) -> bool:
     """If the steps are long, really refit without the examples that they say matter most, and compare."""
-    if is_plainly_off(trial, scorer):
+    if is_plainly_off(trial, estimator):
         return False
-    point, problem, term = trial.point, trial.point.problem, scorer.penalties.term(trial.strengths)
+    point, problem, term = trial.point, trial.point.problem, estimator.penalties.term(trial.strengths)
     change = (trial.left_out.curvature / point.curvature).log().abs().nan_to_num(0, 30)
     if (change * point.curvature).sum() < STRAIN * point.curvature.sum() and not term.reads_data:
         return True
@@ -45,7 +45,7 @@ def one_step_holds(trial: Trial, scorer: OneStep) -> bool:
     for unit in audited:
         kept = (units != unit).double()
         without, reduced = Point(problem.reweighted(kept), point.theta, point.outputs), term.on_rows(kept)
-        outputs = refit(without, reduced, scorer.form, FOLD_TOLERANCE).point.outputs
+        outputs = refit(without, reduced, estimator.form, FOLD_TOLERANCE).point.outputs
         real.append(((problem.losses.values(outputs) - point.values) * (1 - kept)).sum())
     optimism = trial.risk - trial.training_loss
     misses = torch.stack(real) - predicted

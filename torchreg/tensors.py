@@ -1,5 +1,6 @@
 """Convert, check, slice and join nested tensors."""
 
+import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import InputError, PrecisionWarning
+from .errors import InputError, PrecisionWarning
 
 _BARELY_SUPPORTED = (torch.uint16, torch.uint32, torch.uint64)  # PyTorch cannot even compare them
 FEWEST_STEPS = 10  # of a dtype's grid, across a column's spread
@@ -124,6 +125,18 @@ def join_rows(trees: Sequence[Any]) -> Any:
         if len(shapes) > 1:
             raise InputError(f"The batches differ in shape beyond their first dimension: {sorted(shapes)}.")
     return with_leaves(trees[0], [torch.cat(parts) if parts[0].ndim else parts[0] for parts in columns])
+
+
+def flatten_outputs(output: Any, rows: int | None = None) -> Tensor:
+    """The model's output, a tensor or several, as one (n, K) matrix. Give `rows` if a lone row may be squeezed."""
+    parts = [part.reshape(rows or len(part), -1) for part in leaves(output)]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+
+
+def unflatten_outputs(outputs: Tensor, like: Any) -> Any:
+    shapes = [part.shape[1:] for part in leaves(like)]
+    parts = outputs.split([math.prod(shape) for shape in shapes], 1)
+    return with_leaves(like, [part.reshape(-1, *shape) for part, shape in zip(parts, shapes, strict=True)])
 
 
 def to_dtype(tree: Any, dtype: torch.dtype) -> Any:

@@ -9,29 +9,26 @@ from torch import Tensor
 
 from ..curvature.base import Curvature, Form, Purpose, Reused
 from ..curvature.choose import choose_form
+from ..newton import Fit, confirmed, outruns_float32, refit, response
 from ..problem.problem import Point
-from ..refit import Fit, confirmed, outruns_float32, refit, response
 from ..regularizers.penalties import Penalties, Strengths
-from ..regularizers.terms import Term
+from ..regularizers.terms import PenaltyTerm
 from ..result import Terms
 from .folds import assign_folds
+from .loop import Estimate, Estimator, FinalFit
 
 NUDGE, COSTLY_NUDGE = 1e-3, 0.02  # in log strength, for the score's slope; costly products may be float32
 FOLD_TOLERANCE, FINAL_TOLERANCE = 1e-6, 1e-8
 
 
 @dataclass(frozen=True)
-class Trial:
+class Trial(Estimate):
     """A fit and its score. `left_out` holds the outputs that each example got when it was not trained on."""
 
-    strengths: Strengths
     point: Point
     curvature: Curvature
     left_out: Point
     converged: bool
-    risk: float
-    risk_error: float
-    training_loss: float
     scored: Tensor | None = None  # the rows that were held out, if not all
     fold_fits: tuple[Point, ...] = ()
 
@@ -60,35 +57,39 @@ def summarise(values: Tensor, training_loss: Tensor, groups: Tensor | None) -> l
     return torch.stack([mean.nan_to_num(math.inf, math.inf), error, training_loss]).tolist()
 
 
-class Scorer:
-    name: str
-    costly: bool
+class ExactEstimator(Estimator[Trial]):
+    """Of fits that reach the objective's minimum."""
 
-    def __call__(self, strengths: Strengths, near: Trial | None, scan: bool = False) -> Trial:
-        """Refit, starting from `near`, and score."""
-        raise NotImplementedError
+    start: Point
+    costly: bool
 
     def slope(self, trial: Trial, entry: int) -> float:
         """Of the score, in the log strength of one regularizer."""
         raise NotImplementedError
 
-    def terms(self, trial: Trial) -> Terms | None:
-        return None
-
-    def final_fit(self, trial: Trial) -> Fit:
+    def finish(self, trial: Trial) -> Fit:
         """The fit on all the data."""
-        return Fit(trial.point, trial.converged)
+        raise NotImplementedError
+
+    def final_fit(self, trial: Trial) -> FinalFit:
+        point, converged = self.finish(trial)
+        # Separated classes have no minimum without a penalty: the fit ends only because their loss rounds to 0.
+        converged = converged and bool(point.curvature.sum() > 1e-12 * self.start.curvature.sum())
+        theta = point.problem.map.to_model(point.theta)
+        return FinalFit(theta, point.problem.n, float(point.values.mean()), converged, trial.curvature.name)
 
 
 def _one_scaled(penalties: Penalties, trial: Trial, entry: int, factor: float, others: float) -> Strengths:
     return penalties.scaled(trial.strengths, [factor if at == entry else others for at in range(penalties.entries)])
 
 
-class OneStep(Scorer):
+class LeaveOneOut(ExactEstimator):
     """mean_i loss(f_i + shift_i): exact leave-one-out for least squares with a quadratic penalty."""
 
     def __init__(self, start: Point, penalties: Penalties, form: Form) -> None:
         self.start, self.penalties, self.form, self.costly = start, penalties, form, form.costly
+        self.fitter = form.fitter
+        form.begin()
         self.nudge = COSTLY_NUDGE if form.costly else NUDGE
         self.name = f"one-step leave-one-{'out' if start.problem.groups is None else 'group-out'}"
 
@@ -103,7 +104,7 @@ class OneStep(Scorer):
         left_out = point.shifted(curvature.shifts())
         risk, error, training_loss = summarise(left_out.values, point.values.mean(), point.problem.groups)
         self._latest = curvature
-        return Trial(strengths, point, curvature, left_out, converged, risk, error, training_loss)
+        return Trial(strengths, risk, error, training_loss, point, curvature, left_out, converged)
 
     def slope(self, trial: Trial, entry: int) -> float:
         moving = self.penalties.term(_one_scaled(self.penalties, trial, entry, 1.0, 0.0))
@@ -122,11 +123,11 @@ class OneStep(Scorer):
         parts = [bias, stiffer - cross, self._score(moved, raised) - stiffer - bias, cross - base]
         return Terms(*(torch.stack(parts) / self.nudge).tolist())
 
-    def final_fit(self, trial: Trial) -> Fit:
+    def finish(self, trial: Trial) -> Fit:
         term = self.penalties.term(trial.strengths)
-        return confirmed(super().final_fit(trial), term, Reused(trial.curvature))
+        return confirmed(Fit(trial.point, trial.converged), term, Reused(trial.curvature))
 
-    def _nudged(self, trial: Trial, moving: Term) -> Point:
+    def _nudged(self, trial: Trial, moving: PenaltyTerm) -> Point:
         return trial.point.stepped(-self.nudge * trial.curvature.solve(moving.gradient(trial.point.theta)))
 
     def _base(self, trial: Trial) -> Tensor:
@@ -135,24 +136,26 @@ class OneStep(Scorer):
         # The form may have changed its basis since, and a difference needs both scores from the same one.
         return self._score(trial.point, self.penalties.term(trial.strengths))
 
-    def _score(self, point: Point, term: Term) -> Tensor:
+    def _score(self, point: Point, term: PenaltyTerm) -> Tensor:
         return point.shifted(self.form(point, term, Purpose.SCORE).shifts()).values.mean()
 
 
-class _WithLeavingOf(Term):
+class _WithLeavingOf(PenaltyTerm):
     """One term's Hessian with another's per-example gradients."""
 
     reads_data = True
 
-    def __init__(self, term: Term, other: Term) -> None:
+    def __init__(self, term: PenaltyTerm, other: PenaltyTerm) -> None:
         self.hessian = term.hessian  # type: ignore[method-assign]
         self.example_gradients = other.example_gradients  # type: ignore[method-assign]
 
 
-class Folds(Scorer):
+class Folds(ExactEstimator):
     """Real refits that give the held-out rows zero weight, for where one step is too dear or too little."""
 
-    def __init__(self, start: Point, penalties: Penalties, term: Term, limit: int, folds: int, used: int) -> None:
+    def __init__(
+        self, start: Point, penalties: Penalties, term: PenaltyTerm, limit: int, folds: int, used: int
+    ) -> None:
         """The rows are cut into `folds` parts, of which the first `used` are held out in turn."""
         self.start, self.penalties, self.limit = start, penalties, limit
         fold_of = assign_folds(start, folds)
@@ -162,7 +165,7 @@ class Folds(Scorer):
             Point(start.problem.reweighted((~held).double()), start.theta, start.outputs) for held in self.held
         ]
         self.forms = [choose_form(point, term, limit // len(self.held)) for point in self.points]
-        self.costly = True
+        self.costly, self.fitter = True, self.forms[0].fitter
         self._adjoints: tuple[Trial | None, list[Tensor]] = None, []
         self.name = f"{len(self.held)} held-out fold{'s' * (len(self.held) > 1)} of {int(fold_of.max()) + 1}"
 
@@ -182,7 +185,7 @@ class Folds(Scorer):
         fit = Point(problem, point.theta, point.outputs)
         curvature = form(point, term, Purpose.STEP)
         return Trial(
-            strengths, fit, curvature, left_out, converged, risk, error, training_loss, self.scored, tuple(fits)
+            strengths, risk, error, training_loss, fit, curvature, left_out, converged, self.scored, tuple(fits)
         )
 
     def slope(self, trial: Trial, entry: int) -> float:
@@ -200,7 +203,7 @@ class Folds(Scorer):
         change = sum(adjoint @ moving.on_rows(rows).gradient(fit.theta) for adjoint, fit, rows in parts)
         return -float(change) / len(self.scored)
 
-    def final_fit(self, trial: Trial) -> Fit:
+    def finish(self, trial: Trial) -> Fit:
         term = self.penalties.term(trial.strengths)
         form = choose_form(trial.point, term, self.limit)
         tolerance = None if form.exact else FINAL_TOLERANCE

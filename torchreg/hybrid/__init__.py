@@ -1,0 +1,1 @@
+"""Generative likelihoods as regularizers, and the classifiers that are also generative models."""
