@@ -30,6 +30,13 @@ SOURCES = {
 }
 SINGLE_TASK = [name for name, source in SOURCES.items() if source.task is None]
 MULTI_TASK = [name for name, source in SOURCES.items() if source.task is not None]
+# Written by scripts/prepare_data.py.
+PREPARED = {
+    "digits": Source("softmax", "target"),
+    "leaves": Source("softmax", "species"),
+    "hpc_jobs": Source("softmax", "class"),
+    "tissues": Source("softmax", "y"),
+}
 
 
 class Data(NamedTuple):
@@ -47,12 +54,12 @@ class Data(NamedTuple):
 
 
 def load(folder: Path, name: str) -> Data:
-    source = SOURCES[name]
+    source = (SOURCES | PREPARED)[name]
     table = pd.read_csv(folder / f"{name}.csv.gz").drop(columns=list(source.dropped))
     target = table.pop(source.target)
     task = pd.factorize(table.pop(source.task))[0] if source.task else None
     y = pd.factorize(target, sort=True)[0] if source.kind == "softmax" else target.to_numpy(float)
-    return Data(source.kind, pd.get_dummies(table, columns=list(source.categorical)).to_numpy(float), y, task)
+    return Data(source.kind, pd.get_dummies(table, columns=list(source.categorical) or None).to_numpy(float), y, task)
 
 
 def split(data: Data, seed: int, share: float = 0.5, most: int | None = None) -> tuple[Data, Data]:

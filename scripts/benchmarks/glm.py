@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 from scipy.special import log_softmax, xlogy
-from sklearn.linear_model import LogisticRegressionCV, PoissonRegressor, RidgeCV
+from sklearn.linear_model import LogisticRegression, LogisticRegressionCV, PoissonRegressor, Ridge, RidgeCV
 from sklearn.model_selection import GridSearchCV
 from torch import nn
 
 import torchreg
+from torchreg.tensors import as_tensor
 
 from .datasets import Data
 
@@ -40,7 +41,7 @@ def wrap(data: Data, device: Any = "cpu", **options: Any) -> torchreg.Regularize
 
 def module_loss(reg: torchreg.Regularized, test: Data) -> float:
     like = next(reg.parameters())
-    inputs = [torch.tensor(test.x).to(like)] + ([] if test.task is None else [torch.tensor(test.task).to(like.device)])
+    inputs = [as_tensor(test.x).to(like)] + ([] if test.task is None else [torch.tensor(test.task).to(like.device)])
     with torch.no_grad():
         return loss_on(test, reg(*inputs).double().cpu().numpy())
 
@@ -58,6 +59,11 @@ def fitted(make: Callable[[], Any], train: Data, test: Data) -> Callable[[], Cal
         return lambda: estimator_loss(estimator, test)
 
     return contender
+
+
+def untuned(train: Data, test: Data) -> Callable[[], Callable[[], float]]:
+    """scikit-learn's estimator at its default strength."""
+    return fitted({"ridge": Ridge, "poisson": PoissonRegressor}.get(train.kind, LogisticRegression), train, test)
 
 
 def logistic_cv(solver: str, grid: Any = 10, **options: Any) -> LogisticRegressionCV:

@@ -10,6 +10,8 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import geometric_mean
+from typing import NamedTuple
 
 import torch
 from threadpoolctl import threadpool_limits
@@ -26,10 +28,11 @@ WARM_UP_SECONDS = 3.0  # a longer first run counts
 
 @dataclass(frozen=True)
 class Options:
-    data: Path | None  # a folder of <name>.csv.gz files
+    data: Path | None  # the folder of real data sets
     device: torch.device
     seed: int
     threads: tuple[int, ...]
+    alone: bool = False  # time only torchreg's tuned fit
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Contest:
     peers: dict[str, Contender] = field(default_factory=dict)  # one entry for each peer and setting
     floor: Contender | None = None  # one fit with the strength known; first called after `ours` and `beside`
     beside: dict[str, Contender] = field(default_factory=dict)  # other ways of our own, to compare with
+    untuned: Contender | None = None  # a peer at its default strength, run once for its loss
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,7 @@ class Case:
     name: str
     size: str  # "small", "usual" or "large"
     build: Callable[[], Contest]
+    job: str = ""  # its line of the summary; only real data has one
 
 
 @dataclass
@@ -67,7 +72,7 @@ class Record:
 
 
 def run(contest: Contest, options: Options) -> dict[str, Record]:
-    """Records of "ours", "floor" and each peer that is installed."""
+    """Records of "ours", "floor", "untuned" and each peer that is installed."""
     contenders = {
         "ours": contest.ours,
         **contest.peers,
@@ -75,7 +80,7 @@ def run(contest: Contest, options: Options) -> dict[str, Record]:
         **({"floor": contest.floor} if contest.floor else {}),
     }
     records = {}
-    for name, contender in contenders.items():
+    for name, contender in [("ours", contest.ours)] if options.alone else contenders.items():
         try:
             records[name] = _first_run(contender, options)
             if records[name].seconds < WARM_UP_SECONDS:  # its memory was mostly that of loading code
@@ -95,6 +100,8 @@ def run(contest: Contest, options: Options) -> dict[str, Record]:
                 for _ in range(3 if record.seconds < SPINNING_SECONDS else 1):
                     seconds, _ = _timed(contenders[name], threads, options.device)
                     record.seconds, record.spent = min(record.seconds, seconds), record.spent + seconds
+    if contest.untuned and not options.alone:
+        records["untuned"] = _first_run(contest.untuned, options)
     return records
 
 
@@ -135,9 +142,43 @@ def _status(key: str) -> float:
 
 
 HEADER = (
-    "| Case | Seconds | MB | Test loss | Fastest peer | Seconds | MB | Test loss | Speed-up | One fit, seconds |\n"
-    "|---|--:|--:|--:|---|--:|--:|--:|--:|--:|"
+    "| Case | Seconds | MB | Test loss | Fastest peer | Seconds | MB | Test loss | Speed-up | Untuned loss "
+    "| One fit, seconds |\n|---|--:|--:|--:|---|--:|--:|--:|--:|--:|--:|"
 )
+SUMMARY_HEADER = (
+    "| Job | Real cases | Speed-up | Worst | Test loss over the peer's | Worst | Untuned loss over the peer's |\n"
+    "|---|--:|--:|--:|--:|--:|--:|"
+)
+
+
+class Ratios(NamedTuple):
+    """Of one case, against its fastest peer."""
+
+    speed_up: float
+    loss: float
+    untuned_loss: float
+
+
+def fastest_peer(contest: Contest, records: dict[str, Record]) -> str | None:
+    return min(
+        (peer for peer in contest.peers if peer in records), key=lambda peer: records[peer].seconds, default=None
+    )
+
+
+def ratios(contest: Contest, records: dict[str, Record]) -> Ratios | None:
+    if (fastest := fastest_peer(contest, records)) is None:
+        return None
+    ours, peer, untuned = records["ours"], records[fastest], records.get("untuned", Record())
+    return Ratios(peer.seconds / ours.seconds, ours.loss / peer.loss, untuned.loss / peer.loss)
+
+
+def summary_row(job: str, cases: list[Ratios]) -> str:
+    """Geometric means, with the worst case beside each of ours."""
+    speed_ups, losses, untuned = zip(*cases, strict=True)
+    return (
+        f"| {job} | {len(cases)} | {geometric_mean(speed_ups):.1f}x | {min(speed_ups):.1f}x "
+        f"| {geometric_mean(losses):.3f} | {max(losses):.3f} | {geometric_mean(untuned):.2f} |"
+    ).replace(" nan ", " ")
 
 
 def table_row(name: str, contest: Contest, records: dict[str, Record]) -> str:
@@ -146,13 +187,13 @@ def table_row(name: str, contest: Contest, records: dict[str, Record]) -> str:
         return ["" if figure == "nan" else figure for figure in figures]
 
     ours = records["ours"]
-    peers = {peer: record for peer, record in records.items() if peer in contest.peers}
     row = [name, *cells(ours)]
-    if peers:
-        fastest = min(peers, key=lambda peer: peers[peer].seconds)
-        row += [fastest, *cells(peers[fastest]), f"{peers[fastest].seconds / ours.seconds:.1f}x"]
+    if fastest := fastest_peer(contest, records):
+        row += [fastest, *cells(records[fastest]), f"{records[fastest].seconds / ours.seconds:.1f}x"]
     else:
         row += [""] * 5
+    row.append(cells(records.get("untuned", Record()))[2])
     row.append(f"{records['floor'].seconds:.3g}" if "floor" in records else "")
-    row[0] += "".join(f" ({ours.seconds / records[way].seconds:.2f} of {way})" for way in contest.beside)
+    ways = [way for way in contest.beside if way in records]
+    row[0] += "".join(f" ({ours.seconds / records[way].seconds:.2f} of {way})" for way in ways)
     return f"| {' | '.join(row)} |"

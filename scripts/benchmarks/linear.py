@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from sklearn.linear_model import RidgeCV
 
-from .datasets import SINGLE_TASK, Data, load, split, synthetic
-from .glm import fitted, logistic_cv, module_loss, wrap
+from .datasets import SINGLE_TASK, SOURCES, Data, load, split, synthetic
+from .glm import fitted, logistic_cv, module_loss, untuned, wrap
 from .harness import Case, Contender, Contest, Options
 
+JOBS = {"ridge": "ridge regression", "logistic": "two classes", "poisson": "counts"}
 SHAPES = {
     "ridge": {"small": [(350, 25)], "usual": [(20_000, 300), (600, 9000)], "large": [(200_000, 300), (1800, 30_000)]},
     "logistic": {"small": [(350, 25)], "usual": [(20_000, 300), (400, 4000)], "large": [(200_000, 300)]},
@@ -67,7 +68,7 @@ def tuned_and_fixed(train: Data, test: Data, options: Options, data: Any = None,
 def contest(make: Callable[[], tuple[Data, Data]], options: Options) -> Contest:
     train, test = make()
     tuned, fixed = tuned_and_fixed(train, test, options)
-    return Contest(tuned, peers(train, test), fixed)
+    return Contest(tuned, peers(train, test), fixed, untuned=untuned(train, test))
 
 
 def cases(options: Options) -> Iterator[Case]:
@@ -76,7 +77,8 @@ def cases(options: Options) -> Iterator[Case]:
         def real(name: str = name) -> tuple[Data, Data]:
             return split(load(options.data, name), options.seed, 0.7)
 
-        yield Case(name, "usual", partial(contest, real, options))
+        if job := JOBS.get(SOURCES[name].kind):
+            yield Case(name, "usual", partial(contest, real, options), job)
     for kind, sizes in SHAPES.items():
         for size, shapes in sizes.items():
             for n, d in shapes:
