@@ -143,6 +143,7 @@ class Regularized(nn.Module):
         *stray: Any,
         method: str = "auto",
         path: str | None = None,
+        rule: str = "minimum",
         trainer: Callable[["Regularized", float], object] | None = None,
         sample_weight: Any = None,
         groups: Any = None,
@@ -156,6 +157,7 @@ class Regularized(nn.Module):
             data: A tuple of tensors or arrays, a `Dataset`, or any re-iterable of batches.
             method: "auto", "fixed", or the paper's "plugin", "oracle_plugin" or "plugin_cv".
             path: "affine", "general" or "network", to overrule the plan.
+            rule: "minimum", or "one_standard_error" for the largest strength that scores that near the best.
             trainer: Your own loop as `train(reg, fraction)`. It minimises `loss + reg.penalty()` from the present
                 weights, for that share of a full run. Its calls add up to one and a half runs.
             sample_weight: How much each example counts in the mean loss, in the fit and in the score alike.
@@ -184,7 +186,8 @@ class Regularized(nn.Module):
             self.model.eval()
             examples = Examples(data, layout, self.unpack, sample_weight, groups)
             limit = checked_limit(memory_limit, layout.device)
-            outcome = run(FitRequest(self.loss, penalties, examples, method, known, reporter, limit, own_loop, path))
+            request = FitRequest(self.loss, penalties, examples, method, known, reporter, limit, own_loop, path, rule)
+            outcome = run(request)
             if not outcome.theta.to(layout.dtype).isfinite().all():
                 raise FitError(f"The fit diverged: its weights are not finite in {layout.dtype}. Rescale the data.")
             reporter.finish(outcome.result)
