@@ -6,18 +6,27 @@ from . import ranks
 from .data.examples import Examples
 from .data.sample import Sampler
 from .errors import InputError, MemoryLimitError
+from .memory import require_room
 from .paper.methods import PAPER_METHODS
 from .problem.build import general_problem, head_problem
+from .problem.example_loss import LossFunction
 from .problem.general import GeneralMap, TransformError
-from .problem.head import find_head
+from .problem.head import Head, find_head
 from .problem.links import canonical
-from .problem.probes import has_kinks, is_affine
+from .problem.probes import has_hidden_units, has_kinks, is_affine
 from .problem.problem import Problem
 from .problem.sharded import sharded_problem
+from .problem.shared_head import find_shared_head
+from .tensors import join_rows
 from .tuning.request import FitRequest
 from .wrapped.checks import trains_differently
 
 PATHS = ("affine", "general", "network")
+AFFINE = "the model is affine in its trained parameters"
+NO_TRANSFORMS = "torch.func cannot differentiate the model"
+# Hidden units have long curved valleys, along which an exact fit takes about one pass over the data for each
+# parameter. Training by Adam takes the work of about this many.
+TRAINING_PASSES = 200
 
 
 class Route(NamedTuple):
@@ -52,48 +61,49 @@ def exact_problem(request: FitRequest) -> Problem:
 
 def _by_model(request: FitRequest, examples: Examples, free: bool) -> Route:
     """Unless it is `free` to, it chooses no network training."""
-    layout, penalties, limit = examples.layout, request.penalties, request.limit
+    layout, limit = examples.layout, request.limit
     loss, link = canonical(request.loss, examples.sample_output)
     head = None if request.path == "general" else find_head(layout, examples.sample, link)
-    reason = "the model is affine in its trained parameters"
-    if head is not None and ranks.count() == 1:
-        return Route(reason, head_problem(head, loss, examples, penalties.mask(), limit))
     if head is not None:
-        shards = request.method not in PAPER_METHODS and not any(penalty.reads_rows for penalty in penalties)
-        problem = sharded_problem(head, loss, examples, penalties.mask(), limit) if shards else None
-        return Route(reason, problem, pooled=problem is None)
+        return _of_head(request, examples, head, loss)
+    if free and trains_differently(layout.model):
+        return Route("the model has dropout or batch statistics")
     try:
-        probe = GeneralMap(layout, examples.sample, link)
-    except TransformError:
+        require_room(layout.size, 0, limit)
+        probe = GeneralMap(layout, examples.sample, link, limit)
+        affine = request.path != "general" and is_affine(probe, layout)
+        hidden = not affine and any(ranks.gathered(has_hidden_units(probe, layout), layout.device))
+        if free and hidden and layout.size > TRAINING_PASSES:
+            return Route(f"exact fits of hidden units would take {layout.size / TRAINING_PASSES:.2g} times the work")
+        if free and not affine and any(ranks.gathered(has_kinks(probe, layout), layout.device)):
+            return Route("the model has kinks, as a ReLU has")
+        probe.check_transforms()
+        if ranks.count() > 1:
+            return Route("", pooled=True)
+        batches = examples.within(limit / 2)
+    except (MemoryLimitError, TransformError) as error:
         if not free:
             raise
-        return Route("torch.func cannot differentiate the model")
-    affine = is_affine(probe, layout)
+        return Route("exact fits would pass the memory limit" if isinstance(error, MemoryLimitError) else NO_TRANSFORMS)
+    if free and len({batch.row_shapes for batch in batches}) > 1:
+        return Route("the batches differ in shape")
+    data = join_rows(batches)
+    general = GeneralMap(layout, data, link, limit)
+    general.affine = affine = affine and is_affine(general, layout)  # on every row
     if request.path == "affine" and not affine:
-        raise InputError('The model is not affine in its trained parameters. Use path="general", or leave path= out.')
-    hidden = not affine and sum(len(shape) > 1 for shape in layout.shapes.values()) > 1
-    if free:
-        obstacle = None
-        if not affine and trains_differently(layout.model):
-            obstacle = "the model has dropout or batch statistics"
-        elif layout.size > (5000 if affine else 200):
-            obstacle = "exact fits would take too long"
-        elif not affine and has_kinks(probe, layout):
-            obstacle = "the model has kinks, as a ReLU has"
-        elif len({batch.row_shapes for batch in examples}) > 1:
-            obstacle = "the batches differ in shape"
-        if obstacle := next(filter(None, ranks.gathered(obstacle, layout.device)), None):
-            return Route(obstacle)
-    reason = "you gave path=" if request.path else reason if affine else "the model is smooth"
-    if ranks.count() > 1:
-        return Route(reason, pooled=True)
-    try:
-        problem = general_problem(loss, link, examples, limit, affine and request.path != "general")
-    except MemoryLimitError:
-        if not free:
-            raise
-        return Route("exact fits would pass the memory limit")
+        raise InputError('The model is not affine in its trained parameters. Leave path= out, or use "general".')
+    if affine and (head := find_shared_head(general)):
+        return _of_head(request, examples.of(data), head, loss)
+    problem = general_problem(general, loss, examples, data)
+    reason = "you gave path=" if request.path else AFFINE if affine else "the model is smooth"
     # Newton's method is local, and a hidden unit whose weights are all zero has no gradient to revive it.
-    return Route(
-        reason, problem, trains_first=hidden and problem.groups is None and request.method not in PAPER_METHODS
-    )
+    return Route(reason, problem, hidden and problem.groups is None and request.method not in PAPER_METHODS)
+
+
+def _of_head(request: FitRequest, examples: Examples, head: Head, loss: LossFunction) -> Route:
+    penalties = request.penalties
+    if ranks.count() == 1:
+        return Route(AFFINE, head_problem(head, loss, examples, penalties.mask(), request.limit))
+    shards = request.method not in PAPER_METHODS and not any(penalty.reads_rows for penalty in penalties)
+    problem = sharded_problem(head, loss, examples, penalties.mask(), request.limit) if shards else None
+    return Route(AFFINE, problem, pooled=problem is None)

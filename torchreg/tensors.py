@@ -93,6 +93,10 @@ def leaves(tree: Any) -> list[Tensor]:
     return found
 
 
+def stored_bytes(tensor: Tensor) -> int:
+    return tensor._values().nbytes + tensor._indices().nbytes if tensor.is_sparse else tensor.nbytes
+
+
 def same_values(first: Any, second: Any) -> bool:
     """Whether two trees hold equal tensors. Sparse ones are not compared."""
     return all(one.is_sparse or one.equal(other) for one, other in zip(leaves(first), leaves(second), strict=True))

@@ -10,7 +10,7 @@ from ..cost import READ, STEP, Cost
 from ..problem.problem import Point
 from ..regularizers.terms import PenaltyTerm
 
-MOST_PATIENCE = 30
+MOST_PATIENCE, NON_LINEAR_PATIENCE = 30, 20
 
 
 class Purpose(Enum):
@@ -100,10 +100,14 @@ def step_work(point: Point) -> float:
 def patience_for(work: float, point: Point) -> int:
     """Refit steps that take as long as one factorization."""
     steps = work / step_work(point)
+    if not point.problem.map.affine:  # L-BFGS learns what Gauss-Newton leaves out, and a renewal forgets it
+        return NON_LINEAR_PATIENCE
     return 1 if steps < 1 else min(3 + int(steps), MOST_PATIENCE)
 
 
 def newton_work(work: float, point: Point) -> float:
     """A refit with exact factorizations of this work. Dear ones are renewed less often."""
     step = step_work(point)
+    if not point.problem.map.affine:
+        return 2 * (work + NON_LINEAR_PATIENCE * step)
     return work + 2 * step if point.is_quadratic else min(4 * (work + step), 1.5 * work + 12 * step)

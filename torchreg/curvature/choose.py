@@ -6,10 +6,11 @@ from ..regularizers.terms import PenaltyTerm
 from .approximate import DiagonalForm, KroneckerForm
 from .base import Form
 from .coupled import CoupledForm
+from .gauss_newton import GaussNewtonDualForm
 from .outputs import OutputsForm
 from .tasks import TasksForm
 
-FORMS: tuple[type[Form], ...] = (CoupledForm, OutputsForm, TasksForm, KroneckerForm, DiagonalForm)
+FORMS: tuple[type[Form], ...] = (CoupledForm, OutputsForm, TasksForm, GaussNewtonDualForm, KroneckerForm, DiagonalForm)
 
 
 def offered_forms(point: Point, term: PenaltyTerm, limit: int) -> list[Form]:

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..cost import FITS, READ, Cost
-from ..problem.designs import HeadDesign
+from ..cost import FITS, READ, STEP, Cost
 from ..problem.families import Autodiff
+from ..problem.general import ModelDesign
 from ..problem.problem import Point
 from ..regularizers.terms import PenaltyTerm
 from .base import Curvature, Form, Purpose, newton_work, patience_for
@@ -20,21 +20,25 @@ class CoupledForm(Form):
     """The exact Hessian where that is positive semi-definite, else Gauss-Newton."""
 
     def __init__(self, patience: int = 1) -> None:
-        self.patience = patience
+        self.patience, self._takes_model_curvature = patience, True
         self._hessian: Tensor | None = None
         self._gram: Tensor | None = None
 
     @classmethod
     def offers(cls, point: Point, term: PenaltyTerm, limit: int) -> Iterator[Form]:
         problem, (n, count), size = point.problem, point.outputs.shape, len(point.theta)
-        rows = n if problem.map.affine and isinstance(point.design, HeadDesign) else n * count
-        work = rows * size**2 + size**3 / 3
+        design, jacobian, products = point.design, 0.0, n * size**2
+        if isinstance(design, ModelDesign):
+            jacobian, products = design.jacobian_work, design.entries * size // 2
+        work = jacobian + products + size**3 / 3
         stored = size * (n * count if problem.groups is not None else n if term.reads_data else 0)
         interacting = 0 if problem.losses.family.separable else n * count**2
-        form = cls(patience_for(work, point) if problem.map.affine else 20)
-        form.work = work
+        form = cls(patience_for(work, point))
+        form.work = work - jacobian
         scores = FITS * (2 * work + 2 * size**3 / 3 + n * count**3 * READ)
-        form.cost = Cost(8 * (6 * size**2 + 3 * stored + 3 * interacting), newton_work(work, point), scores=scores)
+        form.cost = Cost(8 * (9 * size**2 + 3 * stored + 3 * interacting), newton_work(work, point), scores=scores)
+        # The rest of the Hessian takes a pass for each parameter, which is paid if a refit costs more.
+        form._takes_model_curvature = size * (design.work - STEP) <= form.cost.fit
         yield form
 
     def __call__(self, point: Point, term: PenaltyTerm, purpose: Purpose) -> Curvature:
@@ -45,11 +49,8 @@ class CoupledForm(Form):
             self._hessian, self._gram = hessian, point.design.gram(hessian)
         matrix = with_biases_pinned(penalty.added_to(self._gram), point)
         flat = point.is_flat
-        model_curvature = (
-            None
-            if purpose is Purpose.STEP and not flat
-            else point.problem.map.model_curvature(point.theta, point.gradient)
-        )
+        wanted = flat or (purpose is not Purpose.STEP and self._takes_model_curvature)
+        model_curvature = point.problem.map.model_curvature(point.theta, point.gradient) if wanted else None
         if model_curvature is not None:
             factor = Factor(matrix + model_curvature)
             if flat or not factor.indefinite:

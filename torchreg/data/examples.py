@@ -12,7 +12,8 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 from .. import ranks
 from ..batch import Batch
 from ..errors import InputError
-from ..tensors import check_finite, check_resolved, is_array, join_rows, leaves, map_arrays
+from ..memory import require
+from ..tensors import check_finite, check_resolved, is_array, join_rows, leaves, map_arrays, stored_bytes
 from ..wrapped.layout import Layout
 from .reader import BatchReader, Unpack
 
@@ -93,16 +94,25 @@ class Examples:
         """One pass over the data, as a single batch."""
         return join_rows(list(self))
 
+    def within(self, limit: float) -> list[Batch]:
+        """One pass, refused as soon as a loader's batches take more than `limit` bytes."""
+        batches, size = [], 0
+        for batch in self:
+            batches.append(batch)
+            size += 0 if self.whole else 2 * sum(stored_bytes(tensor) for tensor in leaves(batch))  # and joined
+            require(size, limit, "Holding the loader's data for exact fits", 'Use path="network"')
+        return batches
+
     def held(self) -> "Examples":
         """One pass, kept in memory, for readers that must see the same rows in the same order."""
-        return self._of(self.joined())
+        return self.of(self.joined())
 
     def pooled(self, inputs: bool = True) -> "Examples":
         """Every rank's examples on each rank, with their inputs or only their targets."""
         if ranks.count() == 1:
             return self
         local = join_rows([batch if inputs else batch._replace(args=(), kwargs={}) for batch in self])
-        everything = self._of(self.from_all_ranks(local))
+        everything = self.of(self.from_all_ranks(local))
         first = ranks.gathered((self.sample, self.sample_output), self.layout.device)[0]
         everything.sample, everything.sample_output = first
         return everything
@@ -116,7 +126,8 @@ class Examples:
             local = local._replace(groups=common[local.groups])
         return join_rows(ranks.gathered(local, device))
 
-    def _of(self, whole: Batch) -> "Examples":
+    def of(self, whole: Batch) -> "Examples":
+        """Of the same model, with these rows, which have been checked."""
         other = copy.copy(self)
         other.whole, other.source, other._begun = whole, [whole], None
         return other

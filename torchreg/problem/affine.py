@@ -54,13 +54,13 @@ class AffineMap:
 
 def read_head(head: Head, examples: Examples, penalised: Tensor, limit: int) -> tuple[AffineMap, Batch]:
     """One pass over the data. Returns the map and the data's targets, weights and groups."""
-    index, size = head.index(), head.layout.size
-    free_bias = head.bias is not None and not penalised[index[:, -1]].any()
+    index, size = head.index, head.layout.size
+    free_bias = head.has_bias and not penalised[index[:, -1]].any()
     store, centre = RowStore(limit / 4), None
     whole: list[Tensor] = []  # sparse and per-task features are used whole
     others, seen = [], 0
     for batch, (matrix, tasks, offset) in _chunks(head, examples):
-        if not head.direct:
+        if type(head) is not Head:
             check_finite((matrix, offset), "features that reach the last layer", seen)
         seen += len(matrix)
         others.append((batch, tasks, offset))
@@ -83,10 +83,10 @@ def read_head(head: Head, examples: Examples, penalised: Tensor, limit: int) -> 
         matrix = torch.cat(whole).to_dense().double()
         centre = _centre(matrix) if free_bias else None
         matrix = matrix if centre is None else matrix - centre
-        matrix = _with_ones(matrix) if head.bias else matrix
+        matrix = _with_ones(matrix) if head.has_bias else matrix
         design = TaskDesign(matrix, tasks.long(), index, size)
     else:
-        design = SharedDesign(_features(store, whole, head.bias is not None), index, size)
+        design = SharedDesign(_features(store, whole, head.has_bias), index, size)
     return AffineMap(design, offset, None if centre is None else centre.double()), labels
 
 

@@ -5,51 +5,33 @@ from torch import Tensor
 
 from ..batch import Batch
 from ..data.examples import Examples
-from ..memory import require
-from ..tensors import flatten_outputs, to_dtype
-from .affine import AffineMap, read_head
-from .designs import SharedDesign
+from ..tensors import to_dtype
+from .affine import read_head
 from .example_loss import ExampleLoss, LossFunction
 from .families import Poisson
-from .features import Dense
 from .general import GeneralMap
 from .head import Head
-from .links import Link
 from .losses import bind_loss
 from .problem import OutputMap, Problem
 
 
 def head_problem(head: Head, loss: LossFunction, examples: Examples, penalised: Tensor, limit: int) -> Problem:
     """`penalised` marks the parameters that a regularizer reads."""
-    index = head.index()
+    index = head.index
     output_map, labels = read_head(head, examples, penalised, limit)
     # Starting from zero makes the result independent of the initial weights. Penalties written with a
     # norm have no second derivative at exactly zero.
     start = head.layout.read().index_put_((index,), 1e-20 * (2 + index.double().sin()))
     problem = bound_problem(output_map, loss, examples, labels, start)
-    if head.bias and isinstance(problem.losses.family, Poisson) and output_map.offset is None:
+    if head.has_bias and isinstance(problem.losses.family, Poisson) and output_map.offset is None:
         # Newton's method needs a step for each factor e between the start and the mean count.
         start[index[:, -1]] = problem.losses.targets.mean().log()
     return problem
 
 
-def general_problem(loss: LossFunction, link: Link, examples: Examples, limit: int, affine: bool) -> Problem:
-    layout = examples.layout
-    data = examples.joined()
-    width = flatten_outputs(examples.sample_output).shape[1]
-    require(
-        8 * layout.size * (3 * data.size * width + 4 * layout.size),
-        limit,
-        f"The Jacobian and Hessian of {layout.size:,} parameters on {data.size:,} examples",
-        'Use method="auto"',
-    )
-    general = GeneralMap(layout, data, link)
-    if width == 1 and affine:
-        zero = torch.zeros_like(layout.read())
-        index = torch.arange(layout.size, device=layout.device)[None]
-        design = SharedDesign(Dense.of(general.design(zero).jacobian[:, 0]), index, layout.size)
-        return bound_problem(AffineMap(design, general.outputs(zero)), loss, examples, data, 1e-20 * layout.noise(0))
-    return bound_problem(general, loss, examples, data, layout.read())
+def general_problem(general: GeneralMap, loss: LossFunction, examples: Examples, labels: Batch) -> Problem:
+    start = 1e-20 * general.layout.noise(0) if general.affine else general.layout.read()
+    return bound_problem(general, loss, examples, labels, start)
 
 
 def bound_problem(

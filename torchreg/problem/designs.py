@@ -47,30 +47,6 @@ class Design:
         return torch.cat([(chunk * directions[rows, None]).sum(2) for rows, chunk in self.rotated(identity)])
 
 
-class JacobianDesign(Design):
-    """No structure: the whole (n, K, p) tensor."""
-
-    def __init__(self, jacobian: Tensor) -> None:
-        self.jacobian, self.size = jacobian, jacobian.shape[2]
-        self.work = 2 * READ * jacobian.numel()
-
-    def apply(self, direction: Tensor) -> Tensor:
-        return self.jacobian @ direction
-
-    def pull(self, gradient: Tensor) -> Tensor:
-        return gradient.reshape(-1) @ self.jacobian.flatten(0, 1)
-
-    def gram(self, curvature: Tensor) -> Tensor:
-        weighted = curvature @ self.jacobian if curvature.ndim == 3 else curvature[:, :, None] * self.jacobian
-        return self.jacobian.flatten(0, 1).T @ weighted.flatten(0, 1)
-
-    def diagonal(self, curvature: Tensor) -> Tensor:
-        return curvature.reshape(-1) @ self.jacobian.flatten(0, 1).square()
-
-    def rotated(self, matrix: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        yield slice(None), self.jacobian @ matrix
-
-
 class HeadDesign(Design):
     """A weight matrix over fixed features. `index[k]` is where row k, bias last, stands in the flat vector."""
 

@@ -30,30 +30,31 @@ class HeadInput(NamedTuple):
 
 @dataclass(frozen=True)
 class Head:
+    """A weight matrix over features that no trained parameter changes. As it stands, they are the model's input."""
+
     layout: Layout
+    index: Tensor  # positions in the flat vector of each row of the weight, with its bias last
+    has_bias: bool
+
+    def inputs(self, batches: Iterator[Batch], rows: int) -> Iterator[tuple[Batch, HeadInput]]:
+        """Run what precedes the head once, on at most about `rows` examples at a time."""
+        return ((batch, HeadInput(batch.args[0], None, None)) for batch in batches)
+
+
+@dataclass(frozen=True)
+class LayerHead(Head):
     module: nn.Module
     weight: str
     bias: str | None
     link: Link
-    direct: bool = False  # the model's first input is the features and there is no offset
 
-    def index(self) -> Tensor:
-        """Positions in the flat vector of each row of the weight, with its bias last."""
-        positions = self.layout.positions()
-        weight = positions[self.weight]
-        return weight if self.bias is None else torch.cat([weight, positions[self.bias].view(-1, 1)], 1)
-
-    def inputs(self, examples: Iterator[Batch], rows: int) -> Iterator[tuple[Batch, HeadInput]]:
-        """Run what precedes the head once, on at most `rows` examples at a time."""
-        if self.direct:
-            yield from ((batch, HeadInput(batch.args[0], None, None)) for batch in examples)
-            return
+    def inputs(self, batches: Iterator[Batch], rows: int) -> Iterator[tuple[Batch, HeadInput]]:
         forward = Forward(self.layout, self.layout.dtype, self.link.natural)
         zeroed = {
             name: torch.zeros_like(parameter) if name in (self.weight, self.bias) else parameter
             for name, parameter in self.layout.trained.items()
         }
-        for batch in examples:
+        for batch in batches:
             for chunk in batch.split(rows):
                 with traced([self.module]) as calls:
                     offset = forward(zeroed, chunk)
@@ -64,28 +65,31 @@ class Head:
 
 def find_head(layout: Layout, sample: Batch, link: Link) -> Head | None:
     name_of = {id(parameter): name for name, parameter in layout.trained.items()}
-    heads = [
-        Head(layout, module, name_of[id(weight)], name_of.get(id(module._parameters.get("bias"))), link)
+    layers = [
+        module
         for module in layout.model.modules()
         if id(weight := module._parameters.get("weight")) in name_of and weight is not None and weight.ndim == 2
     ]
-    if len(heads) != 1:
+    if len(layers) != 1:
         return None
-    head, model = heads[0], layout.model
+    model, positions = layout.model, layout.positions()
+    name, bias = name_of[id(layers[0].weight)], name_of.get(id(layers[0]._parameters.get("bias")))
+    if bias and layout.shapes[bias] != layout.shapes[name][:1]:
+        return None
+    index = positions[name] if bias is None else torch.cat([positions[name], positions[bias][:, None]], 1)
+    head = LayerHead(layout, index, bias is not None, layers[0], name, bias, link)
     plain = type(model) is nn.Linear and not model._forward_hooks and not model._forward_pre_hooks
     if plain and link is IDENTITY and (head.bias or model.bias is None) and sample.args and sample.args[0].ndim == 2:
-        return Head(layout, model, head.weight, head.bias, link, direct=True)
+        return Head(layout, index, head.has_bias)
     return head if _is_affine_head(head, sample) else None
 
 
-def _is_affine_head(head: Head, sample: Batch) -> bool:
+def _is_affine_head(head: LayerHead, sample: Batch) -> bool:
     layout = head.layout
     with traced([head.module]) as calls:
         layout.model(*sample.args, **sample.kwargs)
     shapes = [[tensor.shape for tensor in leaves(call.inputs)[:1]] for call in calls]
     if shapes != [[(sample.size, layout.shapes[head.weight][1])]]:
-        return False
-    if head.bias and layout.shapes[head.bias] != layout.shapes[head.weight][:1]:
         return False
     features, tasks, offset = next(head.inputs(iter([sample]), sample.size))[1]
     assert offset is not None

@@ -2,7 +2,7 @@
 
 import torch
 
-from ..wrapped.layout import Layout
+from ..wrapped.layout import Layout, seeded_normal
 from .general import GeneralMap
 
 ZOOMS = 14  # halvings of the step, after which even a steep smooth function looks straight
@@ -46,3 +46,15 @@ def has_kinks(general: GeneralMap, layout: Layout) -> bool:
     except (RuntimeError, ValueError):  # the model refuses such parameters
         return False
     return True
+
+
+def has_hidden_units(general: GeneralMap, layout: Layout) -> bool:
+    """Whether some weight matrix reaches the outputs only through other weights, so that at zero it has no gradient."""
+    scalars = layout.flatten({name: value.detach() * (value.numel() == 1) for name, value in layout.trained.items()})
+    along = seeded_normal((general.n, general.width), 0, layout.device)
+    at_zero, elsewhere = (
+        layout.unflatten(general.pull(scalars + theta, along).nan_to_num(0)) for theta in (0, 0.1 * layout.noise(0))
+    )
+    return any(
+        len(shape) > 1 and elsewhere[name].any() and not at_zero[name].any() for name, shape in layout.shapes.items()
+    )

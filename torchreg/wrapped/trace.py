@@ -1,6 +1,6 @@
 """Record what a model's layers take and give during its calls."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -33,3 +33,17 @@ def traced(modules: Iterable[nn.Module], copy: bool = False) -> Iterator[list[Ca
             if not isinstance(module, torch.jit.ScriptModule):
                 stack.enter_context(module.register_forward_hook(record, with_kwargs=True))
         yield calls
+
+
+def activation_entries(run: Callable[[], object], rows: int) -> int:
+    """The numbers that a backward pass through `run` keeps for each of its `rows` examples."""
+    kept: dict[int, int] = {}
+
+    def count(tensor: Tensor) -> Tensor:
+        if not tensor.is_sparse and any(size % rows == 0 for size in tensor.shape[:2]):  # else they are weights
+            kept[tensor.data_ptr()] = tensor.numel()
+        return tensor.detach()
+
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+        run()
+    return sum(kept.values()) // rows
