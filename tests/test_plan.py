@@ -109,6 +109,7 @@ def test_hundreds_of_non_linear_parameters_get_the_least_squares_minimum():
         np.zeros(400),
         lambda u: np.r_[-np.exp(-x @ np.exp(u))[:, None] * x * np.exp(u), ridge],
         method="lm",
+        ftol=1e-12,
     )
     assert (result.path, result.status) == ("general", Status.CONVERGED)
     np.testing.assert_allclose(model.u.detach(), expected.x, atol=1e-3)

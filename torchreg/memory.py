@@ -9,13 +9,13 @@ from .errors import InputError, MemoryLimitError
 CPU_LIMIT = 2**31
 CUDA_SHARE = 0.5  # of the memory that is free when the fit starts
 LEAST_REFUSED = 2**24  # bytes; less is lost among the allocations of Python and PyTorch
-PARAMETER_COPIES, OUTPUT_COPIES = 40, 12  # measured at the peak of a search
 
 
 def default_limit(device: torch.device) -> int:
     """Bytes that a fit may use beyond the model and the caller's data."""
     if device.type == "cuda":
-        return int(CUDA_SHARE * torch.cuda.mem_get_info(device)[0])
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)  # free to PyTorch alone
+        return int(CUDA_SHARE * (torch.cuda.mem_get_info(device)[0] + cached))
     return CPU_LIMIT
 
 
@@ -36,8 +36,7 @@ def require(needed: float, limit: float, what: str, advice: str) -> None:
         )
 
 
-def require_room(parameters: int, outputs: int, limit: int) -> None:
-    """For what every exact fit holds, whatever its curvature."""
-    needed = 8 * (PARAMETER_COPIES * parameters + OUTPUT_COPIES * outputs)
-    what = f"An exact fit of {parameters:,} parameters" + f" and {outputs:,} outputs in all" * bool(outputs)
-    require(needed, max(limit, LEAST_REFUSED), what, "Fit fewer at a time")
+def require_floor(needed: float, limit: float, what: str) -> None:
+    """For what a fit holds whatever its plan. A tiny limit only steers the plan."""
+    if needed > LEAST_REFUSED:
+        require(needed, limit, what, "Fit fewer rows or outputs at a time")

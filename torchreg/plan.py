@@ -3,10 +3,11 @@
 from typing import NamedTuple
 
 from . import ranks
+from .curvature.choose import PARAMETER_COPIES
 from .data.examples import Examples
 from .data.sample import Sampler
 from .errors import InputError, MemoryLimitError
-from .memory import require_room
+from .memory import require_floor
 from .paper.methods import PAPER_METHODS
 from .problem.build import general_problem, head_problem
 from .problem.example_loss import LossFunction
@@ -69,7 +70,7 @@ def _by_model(request: FitRequest, examples: Examples, free: bool) -> Route:
     if free and trains_differently(layout.model):
         return Route("the model has dropout or batch statistics")
     try:
-        require_room(layout.size, 0, limit)
+        require_floor(8 * PARAMETER_COPIES * layout.size, limit, f"An exact fit of {layout.size:,} parameters")
         probe = GeneralMap(layout, examples.sample, link, limit)
         affine = request.path != "general" and is_affine(probe, layout)
         hidden = not affine and any(ranks.gathered(has_hidden_units(probe, layout), layout.device))

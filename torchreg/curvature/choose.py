@@ -1,6 +1,7 @@
 """The forms that a problem can take within the memory limit."""
 
 from ..cost import FITS
+from ..memory import LEAST_REFUSED, require_floor
 from ..problem.problem import Point
 from ..regularizers.terms import PenaltyTerm
 from .approximate import DiagonalForm, KroneckerForm
@@ -11,12 +12,17 @@ from .outputs import OutputsForm
 from .tasks import TasksForm
 
 FORMS: tuple[type[Form], ...] = (CoupledForm, OutputsForm, TasksForm, GaussNewtonDualForm, KroneckerForm, DiagonalForm)
+# Of the (n, K) outputs and of the parameters, alive at the peak of a search.
+OUTPUT_COPIES, PARAMETER_COPIES = 12, 40
 
 
 def offered_forms(point: Point, term: PenaltyTerm, limit: int) -> list[Form]:
-    """Never empty: a diagonal takes no more than the fit itself."""
-    offers = [form for kind in FORMS for form in kind.offers(point, term, limit)]
-    return [form for form in offers if form.cost.bytes <= limit]
+    """Those that fit into what the features and a search's own arrays leave of `limit`."""
+    outputs, size = point.outputs.numel(), len(point.theta)
+    working = 8 * (OUTPUT_COPIES * outputs + PARAMETER_COPIES * size)
+    require_floor(working, limit, f"A fit of {outputs:,} outputs in all and {size:,} parameters")
+    room = limit - working if working > LEAST_REFUSED else limit
+    return [form for kind in FORMS for form in kind.offers(point, term, limit) if form.cost.bytes <= room]
 
 
 def fastest_to_fit(forms: list[Form]) -> Form:

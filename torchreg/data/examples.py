@@ -1,6 +1,7 @@
 """One re-iterable of checked batches, whatever form the data came in."""
 
 import copy
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from typing import Any
@@ -12,21 +13,23 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 from .. import ranks
 from ..batch import Batch
 from ..errors import InputError
-from ..memory import require
+from ..memory import LEAST_REFUSED, require
 from ..tensors import check_finite, check_resolved, is_array, join_rows, leaves, map_arrays, stored_bytes
 from ..wrapped.layout import Layout
 from .reader import BatchReader, Unpack
 
 DATASET_BATCH = 256
 PROBE_ROWS = 8
+PART = 2**23  # bytes
 EMPTY = "The data is empty, or is an iterator that has been used up. Pass some examples."
 
 
 class Examples:
     """Batches on the model's device, with floating-point inputs in its dtype. Nothing changes them.
 
-    `whole` is the single batch of data that came as tensors, and None for a loader. `sample` is the first few
-    rows and `sample_output` the model's output on them, for which the model must be in eval mode.
+    `whole` is the single batch of data that came as tensors. It is None for a loader, and for tensors whose copy on
+    that device and in that dtype would take over a quarter of `limit`, which are converted in parts. `sample`
+    is the first few rows and `sample_output` the model's output on them, in eval mode.
     """
 
     def __init__(
@@ -36,6 +39,7 @@ class Examples:
         unpack: Unpack | None = None,
         sample_weight: Any = None,
         groups: Any = None,
+        limit: float = math.inf,
     ) -> None:
         self.layout = layout
         self._float_from_ndim = 99  # integer inputs with at least this many dimensions are features
@@ -45,11 +49,11 @@ class Examples:
             data = tuple(data)
         in_memory = isinstance(data, tuple) or (isinstance(data, Mapping) and unpack is not None)
         self._read = BatchReader(layout, unpack, sample_weight, groups, in_memory)
-        self.source: Iterable[Any] = [data] if in_memory else _reiterable(data)
+        self.source: Iterable[Any] = self._parts(self._batch(data), limit / 4) if in_memory else _reiterable(data)
         self.whole: Batch | None = None
         self._begun: Iterator[Any] | None = None
         first = self._first_rows()
-        self.whole = first if in_memory else None
+        self.whole = first if in_memory and len(list(self.source)) == 1 else None
         self.sample = first.rows(slice(PROBE_ROWS))
         shapes = [tuple(part.shape) for part in leaves(self.sample_output)]
         if not any(shape[:1] == (self.sample.size,) for shape in shapes):
@@ -78,7 +82,7 @@ class Examples:
         raws, taken = iter(self.source), []
         parts: list[Batch] = []
         for raw in raws:
-            batch = Batch(*self._read(raw))
+            batch = self._batch(raw)
             taken.append(raw)
             if batch.size and (not parts or batch.row_shapes == parts[0].row_shapes):
                 parts.append(batch)
@@ -99,7 +103,9 @@ class Examples:
         batches, size = [], 0
         for batch in self:
             batches.append(batch)
-            size += 0 if self.whole else 2 * sum(stored_bytes(tensor) for tensor in leaves(batch))  # and joined
+            size += (
+                0 if self.whole is not None else 2 * sum(stored_bytes(tensor) for tensor in leaves(batch))
+            )  # and joined
             require(size, limit, "Holding the loader's data for exact fits", 'Use path="network"')
         return batches
 
@@ -134,16 +140,32 @@ class Examples:
 
     def convert(self, raw: Any, first_row: int = 0) -> Batch:
         """Check one batch as the user's loader gives it."""
-        return _finite(self._cast(Batch(*self._read(raw))), first_row)
+        return _finite(self._cast(self._batch(raw)), first_row)
 
     def _is_feature(self, tensor: Tensor) -> bool:
         return tensor.is_floating_point() or tensor.ndim >= self._float_from_ndim
 
-    def _cast(self, batch: Batch) -> Batch:
-        args, kwargs = map_arrays(
-            lambda tensor: tensor.to(self.layout.dtype) if self._is_feature(tensor) else tensor, batch[:2]
+    def _batch(self, raw: Any) -> Batch:
+        return raw if isinstance(raw, Batch) else Batch(*self._read(raw))
+
+    def _parts(self, whole: Batch, budget: float) -> list[Batch]:
+        device, dtype = self.layout.device, self.layout.dtype
+        moved = [
+            part
+            for part in leaves(whole[:2])
+            if not part.is_sparse and (part.device != device or (self._is_feature(part) and part.dtype != dtype))
+        ]
+        needed = sum(part.numel() for part in moved) * dtype.itemsize
+        return (
+            [whole]
+            if needed <= max(budget, LEAST_REFUSED)
+            else list(whole.split(math.ceil(whole.size * PART / needed)))
         )
-        return Batch(args, kwargs, *batch[2:])
+
+    def _cast(self, batch: Batch) -> Batch:
+        device, dtype = self.layout.device, self.layout.dtype
+        inputs = map_arrays(lambda tensor: tensor.to(device, dtype if self._is_feature(tensor) else None), batch[:2])
+        return Batch(*inputs, *map_arrays(lambda tensor: tensor.to(device), batch[2:]))
 
     def _first_rows(self) -> Batch:
         """Integers may be ids or counts. Find the least casting with which the model runs."""

@@ -27,7 +27,7 @@ class BatchReader:
         self.group_ids: dict[Any, int] = {}
 
     def __call__(self, raw: Any) -> tuple[Any, ...]:
-        """The fields of a `Batch`, as tensors on the model's device in their own dtypes."""
+        """The fields of a `Batch`, as tensors in their own dtypes and on their own devices."""
         weights, groups = (self._extra(raw, name) for name in self._extras)
         inputs, targets = self._unpacked(raw)
         if isinstance(targets, list) and not leaves(targets):
@@ -90,7 +90,7 @@ class BatchReader:
                 f"The data is on device {tensor.device} and the model on {self.layout.device}. "
                 "Put both on a device that holds values."
             )
-        return tensor.to(self.layout.device)
+        return tensor
 
     def _extra(self, raw: Any, name: str) -> Any:
         given = self._extras[name]
@@ -122,4 +122,4 @@ class BatchReader:
         if any(label is None or str(label) in ("nan", "<NA>", "NaT") for label in labels.ravel().tolist()):
             raise InputError("groups has missing ids. Give each such row an id of its own.")
         ids = [self.group_ids.setdefault(str(label), len(self.group_ids)) for label in labels.tolist()]
-        return torch.tensor(ids, device=self.layout.device, dtype=torch.long)
+        return torch.tensor(ids, device="cpu", dtype=torch.long)

@@ -80,13 +80,8 @@ class KernelFit:
         whole = isinstance(features, Tensor)
         device = self.request.examples.layout.device
         layout = Layout(zero_linear(columns, self.outputs, self.bias, torch.float64, device))
-        examples = Examples(
-            self.data._replace(args=(features,)) if whole else features,
-            layout,
-            unpack=lambda batch: (batch.args, batch.targets),
-            sample_weight=lambda batch: batch.weights,
-            groups=lambda batch: batch.groups,
-        )
+        data = self.data._replace(args=(features,)) if whole else features
+        examples = Examples(data, layout)
         penalties = Penalties(self.request.penalties.regularizer, layout)
         penalties.dtype = self.request.penalties.dtype
         return self.solve(replace(self.request, examples=examples, penalties=penalties, reporter=reporter, guess=guess))

@@ -10,16 +10,18 @@ from torch import Tensor
 from .. import ranks
 from ..batch import Batch
 from ..data.examples import Examples
-from ..data.store import RowStore
+from ..data.store import ConvertedRows, RowStore
+from ..memory import require_floor
 from ..tensors import check_finite, join_rows, leaves
 from .designs import Design, HeadDesign, SharedDesign, TaskDesign
-from .features import Dense, Features, Sparse, WithIntercept
+from .features import Dense, Features, Sparse, WithIntercept, chunk_rows
 from .head import Head, HeadInput
 from .products import float32_is_full
 
 SMALL = 2**19  # entries below which a float64 copy costs less than working around it
 STORED_ENTRIES = 2**21  # batches are joined into chunks of about this size
 BACKBONE_ENTRIES = 2**22  # input entries that go through a backbone at once
+SPARSE_BYTES, TASK_BYTES = 90, 40  # for each feature, at the peak of arranging them for fast products
 
 
 @dataclass(frozen=True)
@@ -58,13 +60,18 @@ def read_head(head: Head, examples: Examples, penalised: Tensor, limit: int) -> 
     free_bias = head.has_bias and not penalised[index[:, -1]].any()
     store, centre = RowStore(limit / 4), None
     whole: list[Tensor] = []  # sparse and per-task features are used whole
-    others, seen = [], 0
+    others, seen, entries = [], 0, 0
     for batch, (matrix, tasks, offset) in _chunks(head, examples):
         if type(head) is not Head:
             check_finite((matrix, offset), "features that reach the last layer", seen)
         seen += len(matrix)
         others.append((batch, tasks, offset))
+        outputs = seen * (len(index) if tasks is None else 1)
+        require_floor(16 * (outputs + size), limit, f"A fit of {outputs:,} outputs in all and {size:,} parameters")
         if matrix.is_sparse or tasks is not None:
+            entries += matrix._nnz() if matrix.is_sparse else matrix.numel()
+            needed = entries * (SPARSE_BYTES if matrix.is_sparse else TASK_BYTES)
+            require_floor(needed, limit, f"Holding {entries:,} {'sparse' if matrix.is_sparse else 'task'} features")
             whole.append(matrix)
             continue
         if not store.rows:
@@ -73,8 +80,12 @@ def read_head(head: Head, examples: Examples, penalised: Tensor, limit: int) -> 
             tall = matrix.numel() > SMALL and (examples.whole is None or len(matrix) > 4 * matrix.shape[1])
             kept = tall and float32_is_full(matrix.device)
             dtype = torch.promote_types(matrix.dtype, torch.float32) if kept else torch.float64
-        matrix = matrix.to(dtype)
-        store.append(matrix if centre is None else matrix - centre.to(dtype))
+        rows = ConvertedRows(matrix, centre, dtype, chunk_rows(matrix.shape[1], matrix.device, least=1))
+        copies = centre is not None or dtype != matrix.dtype
+        if copies and examples.whole is not None and type(head) is Head and dtype.itemsize * matrix.numel() > limit / 4:
+            store = rows
+        else:
+            store.append(rows.columns(slice(None)))
 
     labels, tasks, offset = join_rows(others)
     offset = offset.double() if offset is not None and offset.any() else None

@@ -96,8 +96,8 @@ class Dense(Features):
 
     def transposed_times(self, matrix: Tensor) -> Tensor:
         matrix = matrix.to(self._read.first.dtype)
-        first, *others = (product(matrix[rows].T, part).double() for rows, part in self._read)
-        return sum(others, first).T
+        parts = (product(matrix[rows].T, part).double() for rows, part in self._read)
+        return sum(parts, next(parts)).T
 
     def rotated(self, matrix: Tensor, fast: bool = False) -> Iterator[tuple[slice, Tensor]]:
         matrix = matrix.float() if fast else matrix
@@ -114,13 +114,13 @@ class Dense(Features):
         return mirrored(total)
 
     def row_gram(self, scales: Tensor, fast: bool = False) -> Tensor:
-        parts = [part for _, part in (self._read if fast else self.store)]
-        matrix = parts[0] if len(parts) == 1 else torch.cat(parts)
-        width, dtype = 2 * chunk_rows(self.rows, matrix.device), torch.float32 if fast else torch.float64
+        store, dtype = (self._read, torch.float32) if fast else (self.store, torch.float64)
+        width = 2 * chunk_rows(self.rows, scales.device)
         total = scales.new_zeros(self.rows, self.rows)
         largest = scales.max().clamp(min=1e-300)  # keeps float32 in range
-        for block, roots in zip(matrix.split(width, 1), (scales / largest).sqrt().to(dtype).split(width), strict=True):
-            scaled = block.to(dtype) * roots
+        for start in range(0, self.columns, width):
+            columns = slice(start, start + width)
+            scaled = store.columns(columns).to(dtype) * (scales[columns] / largest).sqrt().to(dtype)
             total += lower_product(scaled, scaled)
         return mirrored(total).mul_(largest)
 
