@@ -1,106 +1,110 @@
-"""Fit random awkward problems, and compare each chosen score with its minimum over a fine grid of strengths."""
+"""Fit random awkward problems with the defaults, and compare test losses with real 10-fold cross-validation's."""
 
 import argparse
 import math
 import time
-from collections import Counter
-from typing import NamedTuple
+import warnings
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import torch
-from benchmarks.datasets import Data
-from benchmarks.glm import LOSSES, wrap
+from awkward.judge import cross_validated, loss_terms
+from awkward.problems import Case, draw, kind_of
+from benchmarks.glm import LOSSES
+from joblib import Memory
+from scipy.special import xlogy
+from torch import nn
 from tqdm import tqdm
 
 import torchreg
-from torchreg.curvature.choose import choose_form
-from torchreg.data.examples import Examples
-from torchreg.problem.build import head_problem
-from torchreg.problem.head import find_head
-from torchreg.problem.links import IDENTITY
-from torchreg.tuning.check import one_step_holds
-from torchreg.tuning.estimators import LeaveOneOut
-from torchreg.tuning.start import starting_point
 
-GRID = np.arange(16, -12.01, -0.5)  # log factors on the chosen strength
-LIMIT = 2**31
+DRAWS = 6  # of folds, for cross-validation's own spread
+CUSTOM = {
+    "gaussian": lambda f, y: (f[:, 1] + (y.reshape(-1) - f[:, 0]).square() * (-f[:, 1]).exp()) / 2,
+    "robust": lambda f, y: (1 + (f.reshape(-1) - y.reshape(-1)).square()).sqrt() - 1,
+}
 
 
-class Row(NamedTuple):
-    excess: float
-    seconds: float
-    description: str
+def tuned(case: Case, seed: int) -> tuple[torchreg.Result, float]:
+    """The result of a default fit, and its test loss. Half of the models are float32."""
+    torch.manual_seed(seed)
+    d, dtype = case.x.shape[1], torch.float32 if seed % 2 else torch.float64
+    hidden = [nn.Linear(d, case.hidden), nn.Tanh(), nn.Linear(case.hidden, 1)] if case.hidden else []
+    model = (nn.Sequential(*hidden) if hidden else nn.Linear(d, case.outputs)).to(dtype)
+    x, loss = torch.tensor(case.x, dtype=dtype), CUSTOM.get(case.loss) or LOSSES[case.loss]()
+    result = torchreg.Regularized(model, loss, torchreg.L2(per=case.per)).fit((x[: case.n], case.y[: case.n]))
+    outputs = model(x[case.n :]).detach().double().numpy()
+    return result, float(loss_terms(case.loss, outputs[None], case.y[case.n :])[0].mean())
 
 
-def draw(seed: int) -> tuple[Data, str]:
-    rng = np.random.default_rng(seed)
-    kind = rng.choice(list(LOSSES), p=[0.4, 0.35, 0.15, 0.1])
-    n, d = (round(math.exp(rng.uniform(math.log(low), math.log(high)))) for low, high in ((3, 2000), (1, 500)))
-    condition, tails, dtype = 10 ** rng.uniform(0, 10), rng.random() < 0.3, rng.choice(["float32", "float64"])
-    x = (rng.standard_t(2.5, (n, d)) if tails else rng.standard_normal((n, d))) * np.geomspace(1, condition**-0.5, d)
-    if rng.random() < 0.5:
-        x = x @ np.linalg.qr(rng.standard_normal((d, d)))[0]
-    f = x @ (rng.standard_normal((d, 3)) / x.std(0)[:, None] ** rng.integers(2))
-    f = f / f.std() * rng.choice([0, 0.5, 2, 8]) - rng.choice([0, 2.5]) * np.arange(1, 4)
-    y = {
-        "ridge": lambda: f[:, 0] + (rng.standard_t(2.5, n) if tails else rng.standard_normal(n)),
-        "logistic": lambda: np.r_[0, 1, (f[:, 0] + rng.logistic(size=n) > 0)[2:]],
-        "poisson": lambda: np.r_[1, rng.poisson(np.exp(np.clip(f[1:, 0] / 2, -5, 5)))],
-        "softmax": lambda: np.r_[0, 1, 2, (f + rng.gumbel(size=f.shape)).argmax(1)[3:]],
-    }[kind]()
-    description = f"seed {seed}: {kind} {n} x {d}, {dtype}, condition {condition:.0e}{', heavy tails' * tails}"
-    return Data(str(kind), (x * 10 ** rng.uniform(-3, 3)).astype(dtype), y), description
+def ratio(case: Case, loss: float, other: float) -> float:
+    """On a scale that starts at 0: Poisson losses as deviances, and Gaussian ones as standard deviations."""
+    if case.loss == "gaussian":
+        return math.exp(min(loss - other, 100))
+    y = case.y[case.n :]
+    least = float(np.mean(y - xlogy(y, y))) if case.loss == "poisson" else 0
+    return (loss - least) / (other - least)
 
 
-@torch.no_grad()
-def excess_over_grid(reg: torchreg.Regularized, data: Data, result: torchreg.Result) -> float:
-    """Relative to the lowest one-step score that real refits confirm; Poisson is measured as a deviance."""
-    penalties = reg.penalties
-    examples = Examples((data.x, data.y), penalties.layout)
-    head = find_head(penalties.layout, examples.sample, IDENTITY)
-    start = starting_point(head_problem(head, reg.loss, examples, penalties.mask(), LIMIT))
-    chosen = result.strength.double()
-    form = choose_form(start, penalties.term([chosen]), LIMIT)
-    estimator, trial, lowest = LeaveOneOut(start, penalties, form), None, math.inf
-    saturated = float(np.mean(data.y - data.y * np.log(np.maximum(data.y, 1)))) if data.kind == "poisson" else 0
-    for position in GRID:
-        trial = estimator([chosen * math.exp(position)], trial)
-        if position == 0:
-            own = trial.risk
-        if trial.risk < lowest and (position >= 0 or one_step_holds(trial, estimator)):
-            lowest = trial.risk
-        if position < 0 and trial.risk - saturated > 20 * (lowest - saturated):
-            break
-    return (own - saturated) / (lowest - saturated) - 1
+def peer_loss(seed: int, folder: Path, fold_draw: int) -> float:
+    return cross_validated(draw(seed, folder), fold_draw)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--problems", type=int, default=2000)
+    parser.add_argument("data", type=Path, help="a folder with the real data sets")
+    parser.add_argument("--problems", type=int, default=1000)
     parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--kinds", nargs="*", help="only these, such as network or repeats")
+    parser.add_argument("--cache", type=Path, help="a folder that keeps cross-validation's losses between runs")
+    parser.add_argument("--output", type=Path, help="a CSV file for every problem's row")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    rows, failures, statuses = [], [], Counter[str]()
+    warnings.simplefilter("ignore")
+    peer, rows, failures = Memory(arguments.cache, verbose=0).cache(peer_loss), [], []
     for seed in tqdm(range(arguments.first_seed, arguments.first_seed + arguments.problems), disable=None):
-        data, description = draw(seed)
-        reg, started = wrap(data), time.process_time()
+        kind = kind_of(seed).__name__
+        if arguments.kinds and kind not in arguments.kinds:
+            continue
+        case, started = draw(seed, arguments.data), time.process_time()
+        shape = f"{case.loss} {case.n} x {case.x.shape[1]}" + " per feature" * (case.per == "feature")
         try:
-            result = reg.fit((data.x, data.y))
-            seconds = time.process_time() - started
-            numbers = [result.risk, result.risk_error, float(result.strength), *(result.terms or ())]
-            if not np.isfinite(numbers).all() or not reg.model.weight.isfinite().all():
-                raise ArithmeticError(f"not finite: {numbers}")
-            statuses[result.status.value] += 1
-            description += f"; {result.status.value}, {result.score}"
-            rows.append(Row(excess_over_grid(reg, data, result), seconds, description))
+            result, loss = tuned(case, seed)
+            if not np.isfinite([loss, result.risk, result.risk_error, *result.strength.reshape(-1)]).all():
+                raise ArithmeticError(f"not finite: {result}")
         except Exception as error:
-            failures.append(f"{description}: {error!r}")
-    within = sum(row.excess <= 0.01 for row in rows)
-    print(f"{len(failures)} crashes or NaNs; within 1% of the minimum: {within} of {arguments.problems}")
-    print(dict(statuses), *failures, sep="\n")
-    print("Worst scores:", *(f"{row.excess:+.1%} {row.description}" for row in sorted(rows)[:-21:-1]), sep="\n  ")
-    slowest = sorted(rows, key=lambda row: -row.seconds)[:3]
-    print("Slowest:", *(f"{row.seconds:.1f} s {row.description}" for row in slowest), sep="\n  ")
+            failures.append(f"seed {seed}, {kind}, {shape}: {error!r}")
+            continue
+        seconds, first = time.process_time() - started, ratio(case, loss, peer(seed, arguments.data, 0))
+        near = first <= 1.05 or any(loss <= peer(seed, arguments.data, other) for other in range(1, DRAWS))
+        errors = (loss - result.risk) / max(result.risk_error, 1e-300) if case.n >= 100 else math.nan
+        rows.append((seed, kind, shape, first, near, errors, seconds, result.status.value, result.score[:24]))
+    columns = ["seed", "kind", "problem", "ratio", "near", "errors", "seconds", "status", "score"]
+    table = pd.DataFrame(rows, columns=columns)
+    if arguments.output:
+        table.to_csv(arguments.output)
+    report(table, failures)
+
+
+def report(table: pd.DataFrame, failures: list[str]) -> None:
+    print(f"{len(failures)} crashes or NaNs", *failures, sep="\n  ")
+    summary = (
+        pd.concat([table, table.assign(kind="all")])
+        .groupby("kind")
+        .agg(
+            problems=("ratio", "size"),
+            near=("near", "sum"),
+            mean_ratio=("ratio", lambda ratios: np.exp(np.log(ratios).mean())),
+            worst_ratio=("ratio", "max"),
+            with_100_rows=("errors", "count"),
+            within_3_errors=("errors", lambda errors: (errors.abs() <= 3).sum()),
+            seconds=("seconds", "sum"),
+        )
+    )
+    print(summary.to_string(float_format="{:.3f}".format))
+    print("near: within 5% of cross-validation's test loss, or no worse than it is with another draw of folds")
+    print("Worst test losses:", table.nlargest(5, "ratio").round(2).to_string(index=False), sep="\n")
 
 
 if __name__ == "__main__":

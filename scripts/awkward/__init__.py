@@ -1,0 +1,1 @@
+"""Random awkward problems, and the cross-validation that judges the defaults on them."""
