@@ -10,7 +10,8 @@ from ..errors import FitError, InputError
 from ..problem.problem import Problem
 from ..result import CurvePoint, Status, Step, Terms
 from ..tuning.candidates import ranked
-from ..tuning.estimators import Folds, Trial
+from ..tuning.estimators import Trial
+from ..tuning.held_out import Folds
 from ..tuning.loop import Found, Loop, Outcome, Plan
 from ..tuning.request import FitRequest
 from .coordinates import Coordinates
@@ -92,7 +93,7 @@ def _refit(
         status = Status.CONVERGED if used.any() else Status.AT_ZERO
 
     def search(loop: Loop[Trial]) -> Found[Trial]:
-        return Found(loop.step(strengths, None, terms=terms), status)
+        return Found(estimator.at_full_size(loop.step(strengths, None, terms=terms)), status)
 
     # Theorem 1 gives only a difference of risks, and only while strength / n is small, so the risk is scored.
     estimator = ranked(start, penalties, strengths, request.limit, once=True)[0].build()

@@ -12,11 +12,17 @@ from ..curvature.choose import fastest_to_fit, offered_forms
 from ..problem.problem import Point
 from ..regularizers.penalties import Penalties, Strengths
 from ..regularizers.terms import PenaltyTerm
-from .estimators import ExactEstimator, Folds, LeaveOneOut
+from .estimators import ExactEstimator, LeaveOneOut
+from .folds import rows_per_class
+from .held_out import Folds
+from .one_shot import FEWEST_CLASSES, OneShot
 
 FOLDS, CHEAP_FOLDS = 5, 10
 ENOUGH_HELD_OUT = 1500  # rows; fewer folds are fitted if they already hold so many
 PLENTY_HELD_OUT = 10_000
+# A row that leaves so small a class makes it rarer than the others, and is then blamed for that. Folds that take
+# one row of every class keep the balance.
+FEW_ROWS = range(2, 5)
 # Leave-one-out scores every row at the full size, which is worth this much more work than folds. The time of a
 # fit jumps by this factor where the plan changes.
 WORTH_OF_ONE_STEP = 2.0
@@ -41,11 +47,18 @@ class Candidate(NamedTuple):
         return self.work * (WORTH_OF_ONE_STEP if self.evidence is Evidence.REFITS else 1)
 
 
-def ranked(start: Point, penalties: Penalties, strengths: Strengths, limit: int, once: bool = False) -> list[Candidate]:
-    """The best first. `once` says that there will be one fit and no search."""
+def ranked(
+    start: Point, penalties: Penalties, strengths: Strengths, limit: int, once: bool = False, every_row: bool = False
+) -> list[Candidate]:
+    """The best first. `once` says that there will be one fit and no search, and `every_row` that all are scored."""
     term = penalties.term(strengths)
     forms = offered_forms(start, term, limit)
-    candidates = [*_one_step(start, penalties, term, forms), _folds(start, penalties, term, forms, limit, once)]
+    shots = rows_per_class(start.problem)
+    if shots == 1 and start.problem.n >= FEWEST_CLASSES:
+        return [Candidate(OneShot.name, 1, Evidence.REFITS, partial(OneShot, start, penalties, strengths, limit))]
+    candidates = [_folds(start, penalties, term, forms, limit, once, every_row)]
+    if shots not in FEW_ROWS:
+        candidates = [*_one_step(start, penalties, term, forms), *candidates]
     return sorted(candidates, key=lambda candidate: candidate.price)
 
 
@@ -53,7 +66,7 @@ def comparison(chosen: Candidate, candidates: list[Candidate]) -> str:
     """Why it was chosen, in words."""
     rivals = [other for other in candidates if other.name != chosen.name]
     if not rivals:
-        return "no other estimate applies within the memory limit"
+        return "no other estimate suits these data within the memory limit"
     return f"{rivals[0].name} would take {rivals[0].work / chosen.work:.2g} times the work"
 
 
@@ -66,11 +79,13 @@ def _one_step(start: Point, penalties: Penalties, term: PenaltyTerm, forms: list
 
 
 def _folds(
-    start: Point, penalties: Penalties, term: PenaltyTerm, forms: list[Form], limit: int, once: bool
+    start: Point, penalties: Penalties, term: PenaltyTerm, forms: list[Form], limit: int, once: bool, every_row: bool
 ) -> Candidate:
     form, n = fastest_to_fit(forms), start.problem.n
     folds = max(FOLDS, n // PLENTY_HELD_OUT) if form.costly else CHEAP_FOLDS
-    used = min(folds, math.ceil(ENOUGH_HELD_OUT * folds / n))
+    if (shots := rows_per_class(start.problem)) in FEW_ROWS:
+        folds = shots
+    used = folds if every_row else min(folds, math.ceil(ENOUGH_HELD_OUT * folds / n))
     work = (used + 1) * form.cost.setup + (used * FITS + 2) * form.cost.fit  # the last fit is tighter
-    build = partial(Folds, start, penalties, term, limit, folds, 1 if once and form.costly else used)
+    build = partial(Folds, start, penalties, term, limit, folds, 1 if once and form.costly and not every_row else used)
     return Candidate("held-out folds", work, Evidence.REFITS, build)

@@ -1,6 +1,7 @@
-"""Two estimates of the risk at given strengths: one Newton step per example, or real refits on folds."""
+"""The risk of an exact fit at given strengths, and its estimate by one Newton step per example."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,17 +9,14 @@ import torch
 from torch import Tensor
 
 from ..curvature.base import Curvature, Form, Purpose, Reused
-from ..curvature.choose import choose_form
-from ..newton import Fit, confirmed, outruns_float32, refit, response
+from ..newton import Fit, confirmed, outruns_float32, refit
 from ..problem.problem import Point
 from ..regularizers.penalties import Penalties, Strengths
 from ..regularizers.terms import PenaltyTerm
 from ..result import Terms
-from .folds import assign_folds
-from .loop import Estimate, Estimator, FinalFit
+from .loop import Estimate, Estimator, FinalFit, Found, Loop
 
 NUDGE, COSTLY_NUDGE = 1e-3, 0.02  # in log strength, for the score's slope; costly products may be float32
-FOLD_TOLERANCE, FINAL_TOLERANCE = 1e-6, 1e-8
 
 
 @dataclass(frozen=True)
@@ -31,6 +29,14 @@ class Trial(Estimate):
     converged: bool
     scored: Tensor | None = None  # the rows that were held out, if not all
     fold_fits: tuple[Point, ...] = ()
+
+    def first_output(self) -> Tensor:
+        """(n,), of the fit."""
+        return self.point.outputs[:, 0]
+
+    def slopes(self) -> Tensor:
+        """Of the left-out losses, in the outputs or in a sample of them."""
+        return self.left_out.gradient
 
     @cached_property
     def noise(self) -> tuple[Tensor, Tensor]:
@@ -45,6 +51,9 @@ class Trial(Estimate):
         """The factor that turns the loss into a negative log-likelihood: 2 sigma^2 for MSE, about 1 for log loss."""
         slopes, curvatures = self.noise
         return max(float((slopes.sum() / curvatures.sum()).nan_to_num(0)), 1e-300)
+
+
+Searcher = Callable[[Loop[Trial]], Found[Trial]]
 
 
 def summarise(values: Tensor, training_loss: Tensor, groups: Tensor | None) -> list[float]:
@@ -71,6 +80,14 @@ class ExactEstimator(Estimator[Trial]):
         """The fit on all the data."""
         raise NotImplementedError
 
+    def searcher(self, usual: Searcher) -> Searcher:
+        """The search that `method="auto"` runs."""
+        return usual
+
+    def at_full_size(self, trial: Trial) -> Trial:
+        """With the risk of the fit on all the data, if the score is that of fits on a part."""
+        return trial
+
     def final_fit(self, trial: Trial) -> FinalFit:
         point, converged = self.finish(trial)
         # Separated classes have no minimum without a penalty: the fit ends only because their loss rounds to 0.
@@ -79,7 +96,7 @@ class ExactEstimator(Estimator[Trial]):
         return FinalFit(theta, point.problem.n, float(point.values.mean()), converged, trial.curvature.name)
 
 
-def _one_scaled(penalties: Penalties, trial: Trial, entry: int, factor: float, others: float) -> Strengths:
+def one_scaled(penalties: Penalties, trial: Trial, entry: int, factor: float, others: float) -> Strengths:
     return penalties.scaled(trial.strengths, [factor if at == entry else others for at in range(penalties.entries)])
 
 
@@ -107,8 +124,8 @@ class LeaveOneOut(ExactEstimator):
         return Trial(strengths, risk, error, training_loss, point, curvature, left_out, converged)
 
     def slope(self, trial: Trial, entry: int) -> float:
-        moving = self.penalties.term(_one_scaled(self.penalties, trial, entry, 1.0, 0.0))
-        raised = self.penalties.term(_one_scaled(self.penalties, trial, entry, 1 + self.nudge, 1.0))
+        moving = self.penalties.term(one_scaled(self.penalties, trial, entry, 1.0, 0.0))
+        raised = self.penalties.term(one_scaled(self.penalties, trial, entry, 1 + self.nudge, 1.0))
         return float(self._score(self._nudged(trial, moving), raised) - self._base(trial)) / self.nudge
 
     def terms(self, trial: Trial) -> Terms:
@@ -148,63 +165,3 @@ class _WithLeavingOf(PenaltyTerm):
     def __init__(self, term: PenaltyTerm, other: PenaltyTerm) -> None:
         self.hessian = term.hessian  # type: ignore[method-assign]
         self.example_gradients = other.example_gradients  # type: ignore[method-assign]
-
-
-class Folds(ExactEstimator):
-    """Real refits that give the held-out rows zero weight, for where one step is too dear or too little."""
-
-    def __init__(
-        self, start: Point, penalties: Penalties, term: PenaltyTerm, limit: int, folds: int, used: int
-    ) -> None:
-        """The rows are cut into `folds` parts, of which the first `used` are held out in turn."""
-        self.start, self.penalties, self.limit = start, penalties, limit
-        fold_of = assign_folds(start, folds)
-        self.held = [fold_of == fold for fold in range(min(used, int(fold_of.max()) + 1))]
-        self.scored = (fold_of < used).nonzero()[:, 0]
-        self.points = [
-            Point(start.problem.reweighted((~held).double()), start.theta, start.outputs) for held in self.held
-        ]
-        self.forms = [choose_form(point, term, limit // len(self.held)) for point in self.points]
-        self.costly, self.fitter = True, self.forms[0].fitter
-        self._adjoints: tuple[Trial | None, list[Tensor]] = None, []
-        self.name = f"{len(self.held)} held-out fold{'s' * (len(self.held) > 1)} of {int(fold_of.max()) + 1}"
-
-    def __call__(self, strengths: Strengths, near: Trial | None, scan: bool = False) -> Trial:
-        problem, whole = self.start.problem, self.penalties.term(strengths)
-        outputs, converged, training = self.start.outputs.clone(), True, []
-        fits = list(near.fold_fits if near is not None and near.fold_fits else self.points)
-        for fold, (held, form) in enumerate(zip(self.held, self.forms, strict=True)):
-            term = whole.on_rows((~held).double())
-            point, fitted = refit(fits[fold], term, form, FOLD_TOLERANCE)
-            fits[fold], converged = point, converged and fitted
-            outputs[held] = point.outputs[held]
-            training.append(point.values.sum() / (~held).sum())
-        left_out = Point(problem, point.theta, outputs)
-        groups = None if problem.groups is None else problem.groups[self.scored].unique(return_inverse=True)[1]
-        risk, error, training_loss = summarise(left_out.values[self.scored], torch.stack(training).mean(), groups)
-        fit = Point(problem, point.theta, point.outputs)
-        curvature = form(point, term, Purpose.STEP)
-        return Trial(
-            strengths, risk, error, training_loss, fit, curvature, left_out, converged, self.scored, tuple(fits)
-        )
-
-    def slope(self, trial: Trial, entry: int) -> float:
-        """Each fold's fit moves by -A^-1 R', so one solve per fold serves every regularizer."""
-        kept = [(~held).double() for held in self.held]
-        if self._adjoints[0] is not trial:
-            whole, slopes = self.penalties.term(trial.strengths), trial.left_out.gradient
-            adjoints = [
-                response(fit, whole.on_rows(rows), form, fit.problem.map.pull(fit.theta, slopes * (1 - rows)[:, None]))
-                for fit, form, rows in zip(trial.fold_fits, self.forms, kept, strict=True)
-            ]
-            self._adjoints = trial, adjoints
-        moving = self.penalties.term(_one_scaled(self.penalties, trial, entry, 1.0, 0.0))
-        parts = zip(self._adjoints[1], trial.fold_fits, kept, strict=True)
-        change = sum(adjoint @ moving.on_rows(rows).gradient(fit.theta) for adjoint, fit, rows in parts)
-        return -float(change) / len(self.scored)
-
-    def finish(self, trial: Trial) -> Fit:
-        term = self.penalties.term(trial.strengths)
-        form = choose_form(trial.point, term, self.limit)
-        tolerance = None if form.exact else FINAL_TOLERANCE
-        return confirmed(refit(trial.point, term, form, tolerance), term, form, tolerance)

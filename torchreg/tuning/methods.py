@@ -1,24 +1,23 @@
 """`method="auto"` and `method="fixed"` on a problem whose fits torchreg makes itself."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 import torch
 
 from ..errors import FitError, InputError
-from ..problem.problem import Problem
+from ..problem.problem import Point, Problem
+from ..regularizers.penalties import Strengths
 from ..result import Status
 from .candidates import Candidate, comparison, ranked
-from .check import is_plainly_off, one_step_holds
-from .estimators import LeaveOneOut, Trial
+from .check import one_step_holds
+from .dependence import dependence
+from .estimators import ExactEstimator, LeaveOneOut, Searcher, Trial
 from .loop import Found, Loop, Outcome, Plan
 from .request import FitRequest
 from .search import minimise_risk
 from .start import starting_point, starting_strengths
-
-Check = Callable[[Trial, LeaveOneOut], bool]
 
 
 def auto(request: FitRequest, problem: Problem, reason: str) -> Outcome:
@@ -32,14 +31,8 @@ def auto(request: FitRequest, problem: Problem, reason: str) -> Outcome:
     strengths, spread = starting_strengths(start, penalties)
     if guess is not None:
         strengths, spread = penalties.scaled(strengths, guess) if isinstance(guess, float) else list(guess), None
-    candidates = ranked(start, penalties, strengths, request.limit)
-    # With a penalty that reads the data one step often fails, which is cheaper to learn before a search.
-    if penalties.term(strengths).reads_data:
-        first = candidates[0].build()
-        if isinstance(first, LeaveOneOut) and not one_step_holds(first(strengths, None), first):
-            candidates = _surer(candidates)
     search = partial(minimise_risk, strengths=strengths, spread=spread)
-    return _checked(request, candidates, search, one_step_holds, reason)
+    return _outcome(request, *_verified(request, start, strengths, search, reason))
 
 
 def fixed(request: FitRequest, problem: Problem, reason: str) -> Outcome:
@@ -54,35 +47,70 @@ def fixed(request: FitRequest, problem: Problem, reason: str) -> Outcome:
         exists = not limiting or trial.point.curvature.equal(start.curvature)
         return Found(trial, Status.CONVERGED if exists else Status.NOT_CONVERGED)
 
-    candidates = ranked(start, penalties, used, request.limit, once=True)
-    outcome = _checked(request, candidates, search, lambda *given: not is_plainly_off(*given), reason)
+    outcome = _outcome(request, *_verified(request, start, used, search, reason, once=True))
     shown = [strength.to(penalties.dtype) for strength in given]
     result = replace(outcome.result, strength=penalties.public(shown), strength_by_name=penalties.by_name(shown))
     return replace(outcome, strengths=given, result=result)
 
 
-def _checked(
+def assess(request: FitRequest, problem: Problem) -> Trial:
+    """Every row's left-out outputs at `request.strengths`, by the estimator that a search would trust.
+
+    `problem.start` is the fitted model.
+    """
+    strengths, start = request.strengths, problem.at(problem.start)
+    assert strengths is not None
+
+    def search(loop: Loop[Trial]) -> Found[Trial]:
+        return Found(loop.step(strengths, None), Status.CONVERGED)
+
+    return _verified(request, start, strengths, search, "", once=True, every_row=True)[1].estimate
+
+
+def _verified(
     request: FitRequest,
-    candidates: list[Candidate],
-    search: Callable[[Loop[Trial]], Found[Trial]],
-    holds: Check,
+    start: Point,
+    strengths: Strengths,
+    search: Searcher,
     reason: str,
-) -> Outcome:
-    """Search with the best candidate, and again with a surer one for as long as the estimate fails its check."""
+    once: bool = False,
+    every_row: bool = False,
+) -> tuple[Loop[Trial], Found[Trial]]:
+    """Search with the best candidate. Search again if the rows prove dependent, or real refits refute the score."""
+    penalties = request.penalties
+    candidates = ranked(start, penalties, strengths, request.limit, once, every_row)
     why = comparison(candidates[0], candidates)
     while True:
         estimator = candidates[0].build()
-        shaped = request.method == "auto" and request.penalties.has_relative_sizes
-        criterion = f"{estimator.name}, with relative sizes from the evidence" if shaped else ""
-        plan = Plan(estimator.start.problem.path, estimator, search, f"{reason}, and {why}", criterion)
-        loop = Loop(plan, request.penalties, request.reporter)
-        found = loop.run()
-        if not isinstance(estimator, LeaveOneOut) or holds(found.estimate, estimator):
-            break
+        # With a penalty that reads the data one step often fails, which is cheaper to learn before a search.
+        doubted = not once and isinstance(estimator, LeaveOneOut) and penalties.term(strengths).reads_data
+        if not doubted or _holds(estimator(strengths, None), estimator):
+            shaped = not once and penalties.has_relative_sizes
+            criterion = f"{estimator.name}, with relative sizes from the evidence" if shaped else ""
+            own = search if once else estimator.searcher(search)
+            plan = Plan(start.problem.path, estimator, own, f"{reason}, and {why}", criterion)
+            loop = Loop(plan, penalties, request.reporter)
+            found = loop.run()
+            if (dependent := dependence(found.estimate)) is not None:
+                start = Point(replace(start.problem, groups=dependent.groups), start.theta, start.outputs)
+                reason = f"{reason}, {dependent.description}"
+                return _verified(request, start, strengths, search, reason, once, every_row)
+            if _holds(found.estimate, estimator, request.method == "auto"):
+                return loop, found
         candidates, why = _surer(candidates), "a cheaper estimate failed its check"
+
+
+def _outcome(request: FitRequest, loop: Loop[Trial], found: Found[Trial]) -> Outcome:
     if not math.isfinite(found.estimate.risk):
         raise FitError("The fit diverged: its estimated risk is not finite at any strength. Rescale the inputs.")
-    return loop.outcome(found, request.method)
+    assert isinstance(loop.estimator, ExactEstimator)
+    trial = loop.estimator.at_full_size(found.estimate)
+    curve = tuple(point._replace(risk=point.risk + (trial.risk - found.estimate.risk)) for point in found.curve)
+    return loop.outcome(Found(trial, found.status, curve), request.method)
+
+
+def _holds(trial: Trial, estimator: ExactEstimator, searched: bool = True) -> bool:
+    return not isinstance(estimator, LeaveOneOut) or one_step_holds(trial, estimator, searched)
 
 
 def _surer(candidates: list[Candidate]) -> list[Candidate]:

@@ -11,6 +11,7 @@ from ..problem.problem import Point, Problem
 from ..regularizers.penalties import Penalties
 
 PROBE_GAP = 4.0
+ROUND_OFF = 1e-13  # of a penalty's largest curvature; a spline's matrix has such entries where it means 0
 
 
 def starting_point(problem: Problem) -> Point:
@@ -46,7 +47,7 @@ def starting_strengths(start: Point, penalties: Penalties) -> tuple[list[Tensor]
         penalty = term.diagonal(start.theta).nan_to_num(0, 0, 0).clamp(min=0)
         if not penalty.max() > 1e-12:  # flat at 0, as a quartic is
             penalty = term.diagonal(problem.layout.noise(0)).abs().nan_to_num(0, 0, 0)
-        ratio = (data / penalty)[(penalty > 0) & (data > 0)]
+        ratio = (data / penalty)[(penalty > ROUND_OFF * penalty.max()) & (data > 0)]
         ratio = ratio * (max(len(ratio) / outputs, 1) / sharing) if len(ratio) else data.new_ones(1)
         strengths.append(ratio.mean() * item.unit())
         ratios.append(ratio / ratio.mean())

@@ -1,0 +1,103 @@
+"""The risk at given strengths, from real refits on folds."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..curvature.base import Purpose
+from ..curvature.choose import choose_form
+from ..newton import Fit, confirmed, refit, response
+from ..problem.problem import Point
+from ..regularizers.penalties import Penalties, Strengths
+from ..regularizers.terms import PenaltyTerm
+from .estimators import ExactEstimator, Trial, one_scaled, summarise
+from .folds import assign_folds
+
+CURVE_TOLERANCE, FOLD_TOLERANCE, FINAL_TOLERANCE = 1e-5, 1e-6, 1e-8
+CURVE_DOUBT = 0.4  # of the extrapolated fall: an optimism like 1 / n falls by 0.6 of it after 5 folds
+
+
+class Folds(ExactEstimator):
+    """Real refits that give the held-out rows zero weight, for where one step is too dear or too little."""
+
+    def __init__(
+        self, start: Point, penalties: Penalties, term: PenaltyTerm, limit: int, folds: int, used: int
+    ) -> None:
+        """The rows are cut into `folds` parts, of which the first `used` are held out in turn."""
+        self.start, self.penalties, self.limit = start, penalties, limit
+        self.fold_of = assign_folds(start, folds, trainable=True)
+        self.folds = int(self.fold_of.max()) + 1
+        self.held = [self.fold_of == fold for fold in range(min(used, self.folds))]
+        self.scored = torch.stack(self.held).any(0).nonzero()[:, 0]
+        self.points = [
+            Point(start.problem.reweighted((~held).double()), start.theta, start.outputs) for held in self.held
+        ]
+        self.forms = [choose_form(point, term, limit // len(self.held)) for point in self.points]
+        self.costly, self.fitter = True, self.forms[0].fitter
+        self._adjoints: tuple[Trial | None, list[Tensor]] = None, []
+        self.name = f"{len(self.held)} held-out fold{'s' * (len(self.held) > 1)} of {self.folds}"
+
+    def __call__(self, strengths: Strengths, near: Trial | None, scan: bool = False) -> Trial:
+        problem, whole = self.start.problem, self.penalties.term(strengths)
+        outputs, converged, training = self.start.outputs.clone(), True, []
+        fits = list(near.fold_fits if near is not None and near.fold_fits else self.points)
+        for fold, (held, form) in enumerate(zip(self.held, self.forms, strict=True)):
+            term = whole.on_rows((~held).double())
+            point, fitted = refit(fits[fold], term, form, FOLD_TOLERANCE)
+            fits[fold], converged = point, converged and fitted
+            outputs[held] = point.outputs[held]
+            training.append(point.values.sum() / (~held).sum())
+        left_out = Point(problem, point.theta, outputs)
+        groups = None if problem.groups is None else problem.groups[self.scored].unique(return_inverse=True)[1]
+        risk, error, training_loss = summarise(left_out.values[self.scored], torch.stack(training).mean(), groups)
+        fit = Point(problem, point.theta, point.outputs)
+        curvature = form(point, term, Purpose.STEP)
+        return Trial(
+            strengths, risk, error, training_loss, fit, curvature, left_out, converged, self.scored, tuple(fits)
+        )
+
+    def slope(self, trial: Trial, entry: int) -> float:
+        """Each fold's fit moves by -A^-1 R', so one solve per fold serves every regularizer."""
+        kept = [(~held).double() for held in self.held]
+        if self._adjoints[0] is not trial:
+            whole, slopes = self.penalties.term(trial.strengths), trial.left_out.gradient
+            adjoints = [
+                response(fit, whole.on_rows(rows), form, fit.problem.map.pull(fit.theta, slopes * (1 - rows)[:, None]))
+                for fit, form, rows in zip(trial.fold_fits, self.forms, kept, strict=True)
+            ]
+            self._adjoints = trial, adjoints
+        moving = self.penalties.term(one_scaled(self.penalties, trial, entry, 1.0, 0.0))
+        parts = zip(self._adjoints[1], trial.fold_fits, kept, strict=True)
+        change = sum(adjoint @ moving.on_rows(rows).gradient(fit.theta) for adjoint, fit, rows in parts)
+        return -float(change) / len(self.scored)
+
+    def at_full_size(self, trial: Trial) -> Trial:
+        """Refit on one fold fewer still. The optimism is taken to fall by the same factor with each fold."""
+        optimism, losses = trial.risk - trial.training_loss, self.start.problem.losses
+        if not self.folds * trial.risk_error < optimism < math.inf:  # then one fold more changes less than the error
+            return trial
+        whole, rises, before = self.penalties.term(trial.strengths), [], []
+        for fold, held in enumerate(self.held[: 2 if self.forms[0].costly else None]):
+            point, kept = self.start, (~held & (self.fold_of != (fold + 1) % self.folds)).double()
+            if self.folds > 2:
+                fit = trial.fold_fits[fold]
+                point = Point(point.problem.reweighted(kept), fit.theta, fit.outputs)
+                point = refit(point, whole.on_rows(kept), self.forms[fold], CURVE_TOLERANCE).point
+            before.append(trial.left_out.values[held])
+            rises.append(losses.values(point.outputs)[held] - before[-1])
+        rise, error, level = summarise(torch.cat(rises), torch.cat(before).mean(), None)
+        if not 0 < rise < math.inf or level <= trial.training_loss:
+            return trial
+        fall = optimism * rise / (level - trial.training_loss + rise)
+        error = math.hypot(trial.risk_error * (1 - fall / optimism), fall * min(error / rise, 1), CURVE_DOUBT * fall)
+        return replace(trial, risk=trial.risk - fall, risk_error=error)
+
+    def finish(self, trial: Trial) -> Fit:
+        term = self.penalties.term(trial.strengths)
+        # A fold that lacked a whole class has driven its bias so far down that a fresh start is nearer.
+        point = trial.point if trial.point.values.sum() <= self.start.values.sum() else self.start
+        form = choose_form(point, term, self.limit)
+        tolerance = None if form.exact else FINAL_TOLERANCE
+        return confirmed(refit(point, term, form, tolerance), term, form, tolerance)
