@@ -1,5 +1,7 @@
 """The route of a fit depends on what the model computes, not on how it is written."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -12,6 +14,7 @@ from torchreg import L2, InputError, Regularized, Status
 from torchreg.curvature.approximate import DiagonalForm
 from torchreg.curvature.coupled import CoupledForm
 from torchreg.curvature.gauss_newton import GaussNewtonDualForm
+from torchreg.wrapped.layers import differentiable
 
 
 class Written(nn.Module):
@@ -169,3 +172,19 @@ def test_no_width_of_sparse_features_gets_a_dense_matrix(columns):
     y = x @ np.random.default_rng(0).normal(size=columns) > 0
     result = Regularized(nn.Linear(columns, 1), nn.BCEWithLogitsLoss(), strength=1.0).fit((x, y), method="fixed")
     assert result.curvature.startswith("diagonal")
+
+
+def test_overlapping_fits_leave_global_settings_as_they_were():
+    def settings():
+        backends = torch.backends
+        return backends.mkldnn.enabled, backends.cudnn.enabled, backends.cuda.flash_sdp_enabled()
+
+    before, model = settings(), nn.LSTM(2, 2)
+    first, second = differentiable(model), differentiable(model)
+    with ThreadPoolExecutor(1) as other:  # the first to begin is the first to end
+        first.__enter__()
+        other.submit(second.__enter__).result()
+        first.__exit__(None, None, None)
+        assert settings() == (False, False, False)
+        other.submit(second.__exit__, None, None, None).result()
+    assert settings() == before

@@ -83,8 +83,8 @@ def _solve(request: FitRequest) -> Outcome:
         return method(request, route.problem, route.reason)
     trained = fit_network(replace(request, reporter=Reporter(progress=False)), route.reason)
     exact = method(replace(request, guess=trained.strengths), replace(route.problem, start=trained.theta), route.reason)
-    rivals = [exact, trained] if request.path is None and request.method == "auto" else [exact]
-    return min(rivals, key=lambda outcome: outcome.result.risk)
+    free = request.path is None and request.method == "auto"
+    return trained if free and trained.result.risk + trained.result.risk_error < exact.result.risk else exact
 
 
 def _on_all_data(request: FitRequest, method: Callable[[FitRequest], Outcome]) -> Outcome:

@@ -85,7 +85,7 @@ class Result:
 
     @property
     def weight_decay(self) -> Tensor:
-        """For SGD or Adam, on the penalised parameters. It is not AdamW's `weight_decay`, which is no penalty."""
+        """For SGD or Adam, on the penalised parameters; after `attach`, for the optimizer that was attached."""
         return self.strength / self.n
 
     def __repr__(self) -> str:
@@ -93,6 +93,8 @@ class Result:
         rows = [(f"strength {name}", _describe(value)) for name, value in named.items()]
         if not 1 < len(rows) <= MOST_LISTED:
             rows = [("strength", _describe(self.strength))]
+        if self.method == "attach":  # a decoupled decay is no penalty, so it has no strength to show
+            rows = [("weight decay", _describe(self.weight_decay))]
         if self.plugin_strength is not None:
             rows.append(("plugin value", _describe(self.plugin_strength)))
         rows += [

@@ -165,7 +165,11 @@ class Examples:
     def _cast(self, batch: Batch) -> Batch:
         device, dtype = self.layout.device, self.layout.dtype
         inputs = map_arrays(lambda tensor: tensor.to(device, dtype if self._is_feature(tensor) else None), batch[:2])
-        return Batch(*inputs, *map_arrays(lambda tensor: tensor.to(device), batch[2:]))
+        wide = self.layout.wide
+        labels = map_arrays(
+            lambda tensor: tensor.to(device, wide if tensor.dtype == torch.float64 else None), batch[2:]
+        )
+        return Batch(*inputs, *labels)
 
     def _first_rows(self) -> Batch:
         """Integers may be ids or counts. Find the least casting with which the model runs."""

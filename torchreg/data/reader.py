@@ -27,17 +27,8 @@ class BatchReader:
         self.group_ids: dict[Any, int] = {}
 
     def __call__(self, raw: Any) -> tuple[Any, ...]:
-        """The fields of a `Batch`, as tensors in their own dtypes and on their own devices."""
-        weights, groups = (self._extra(raw, name) for name in self._extras)
-        inputs, targets = self._unpacked(raw)
-        if isinstance(targets, list) and not leaves(targets):
-            targets = np.asarray(targets)  # text too, to be refused by name
-        batch = (
-            *map_arrays(self._tensor, self._arguments(inputs)),
-            map_arrays(lambda values: self._tensor(values).to_dense(), from_numbers(targets)),
-            None if weights is None else self._weights(weights),
-            None if groups is None else self._groups(groups),
-        )
+        """As `fields`, checked to have one row per example."""
+        batch = self.fields(raw)
         lengths = [len(tensor) for tensor in leaves(batch) if tensor.ndim]
         if len(set(lengths)) > 1:
             raise InputError(
@@ -46,15 +37,34 @@ class BatchReader:
             )
         return batch
 
+    def fields(self, raw: Any) -> tuple[Any, ...]:
+        """The fields of a `Batch`, as tensors in their own dtypes and on their own devices."""
+        weights, groups = (self._extra(raw, name) for name in self._extras)
+        inputs, targets = self._unpacked(raw)
+        if isinstance(targets, list) and not leaves(targets):
+            targets = np.asarray(targets)  # text too, to be refused by name
+        return (
+            *map_arrays(self._tensor, self._arguments(inputs)),
+            map_arrays(lambda values: self._tensor(values).to_dense(), from_numbers(targets)),
+            None if weights is None else self._weights(weights),
+            None if groups is None else self._groups(groups),
+        )
+
     def _unpacked(self, raw: Any) -> tuple[Any, Any]:
         if self.unpack is not None:
             pair = self.unpack(raw)
             if not isinstance(pair, tuple | list) or len(pair) != 2:
                 raise InputError("unpack= must return the pair (inputs, targets). Put several inputs in a tuple.")
             return from_numbers(pair[0]), pair[1]
+        if isinstance(raw, Mapping) and "labels" in raw:
+            extras = [key for key in self._extras.values() if isinstance(key, str)]
+            dropped = extras + ["labels"] * ("labels" not in self._forward.parameters)  # a decoder reads them
+            named = {key: value for key, value in raw.items() if key not in dropped}
+            lone = len(named) == 1 and named.keys().isdisjoint(self._forward.parameters)
+            return next(iter(named.values())) if lone else named, raw["labels"]
         if not isinstance(raw, tuple | list) or len(raw) < 2:
             raise InputError(
-                f"A batch must be (inputs..., target), but this one is a {type(raw).__name__}. "
+                f'A batch must be (inputs..., target) or a dict with "labels", but this one is a {type(raw).__name__}. '
                 "Pass unpack=, a function from a batch to (inputs, targets)."
             )
         taken = {key % len(raw) for key in self._extras.values() if isinstance(key, int)}
@@ -111,7 +121,7 @@ class BatchReader:
         return given
 
     def _weights(self, values: Any) -> Tensor:
-        weights = self._tensor(values).double().reshape(-1)
+        weights = self._tensor(values).cpu().double().reshape(-1)
         if (weights < 0).any():
             raise InputError("sample_weight has negative values. Weights must be zero or more.")
         return weights

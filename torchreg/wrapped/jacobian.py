@@ -12,7 +12,7 @@ from torch.func import functional_call, vjp, vmap
 
 from ..batch import Batch
 from ..tensors import flatten_outputs, leaves, to_dtype, with_leaves
-from .layers import differentiable
+from .layers import differentiable, is_recurrent
 from .layout import Layout
 
 ByName = Mapping[str, Tensor]
@@ -63,7 +63,7 @@ class Forward:
             warnings.filterwarnings("ignore", "There is a performance drop")
             if self._vectorises:
                 # A recurrent layer makes its first state unbatched, unless its weights are batched too.
-                axis = 0 if any(isinstance(module, nn.RNNBase) for module in self.layout.model.modules()) else None
+                axis = 0 if is_recurrent(self.layout.model) else None
                 varied = {name: value.detach() for name, value in parameters.items()}
                 if axis is not None:
                     varied = {name: value.expand(len(directions), *value.shape) for name, value in varied.items()}

@@ -5,8 +5,9 @@ formulas while torchreg runs the model, which itself is never edited.
 """
 
 import sys
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -91,25 +92,58 @@ class _PlainFormulas(TorchFunctionMode):
         return _PLAIN.get(func, func)(*args, **(kwargs or {}))
 
 
-@contextmanager
+def _shared(setting: Callable[[], Iterator[None]]) -> Callable[[], AbstractContextManager[None]]:
+    """For a setting of the whole process: the first thread to enter makes it, and the last to leave undoes it."""
+    lock, stack, users = threading.Lock(), ExitStack(), 0
+
+    @contextmanager
+    def context() -> Iterator[None]:
+        nonlocal users
+        with lock:
+            if not users:
+                stack.enter_context(contextmanager(setting)())
+            users += 1
+        try:
+            yield
+        finally:
+            with lock:
+                users -= 1
+                if not users:
+                    stack.close()
+
+    return context
+
+
+@_shared
 def eager() -> Iterator[None]:
     """Run compiled modules without their compiled code, which they keep for later."""
-    with ExitStack() as stack:
-        if "torch._dynamo" in sys.modules:  # else nothing is compiled, and the import takes a second
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+    # Without that module nothing is compiled, and its import takes a second.
+    with torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext():
         yield
+
+
+@_shared
+def _plain_attention() -> Iterator[None]:
+    with sdpa_kernel(SDPBackend.MATH):
+        yield
+
+
+@_shared
+def _plain_recurrence() -> Iterator[None]:
+    """The fused kernels lack second derivatives, and cuDNN's has no backward pass in eval mode."""
+    with ExitStack() as stack:
+        for backend in (torch.backends.mkldnn, torch.backends.cudnn):
+            stack.callback(setattr, backend, "enabled", backend.enabled)
+            backend.enabled = False  # type: ignore[attr-defined]
+        yield
+
+
+def is_recurrent(model: nn.Module) -> bool:
+    return any(isinstance(module, nn.RNNBase) for module in model.modules())
 
 
 @contextmanager
 def differentiable(model: nn.Module) -> Iterator[None]:
     """Calls of `model` in this context can be differentiated to any order, also under `torch.func`."""
-    with ExitStack() as stack:
-        if any(isinstance(module, nn.RNNBase) for module in model.modules()):
-            # The fused kernels lack second derivatives, and cuDNN's has no backward pass in eval mode.
-            for backend in (torch.backends.mkldnn, torch.backends.cudnn):
-                stack.callback(setattr, backend, "enabled", backend.enabled)
-                backend.enabled = False  # type: ignore[attr-defined]
-        stack.enter_context(eager())
-        stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-        stack.enter_context(_PlainFormulas())
+    with _plain_recurrence() if is_recurrent(model) else nullcontext(), eager(), _plain_attention(), _PlainFormulas():
         yield

@@ -23,6 +23,14 @@ def checked_device(name: Any) -> torch.device:
         raise InputError(f'The device {name!r} cannot be used here: {error}. Use "cpu".') from error
 
 
+def widest_float(device: torch.device) -> torch.dtype:
+    """Float64, or float32 on a device that has none, such as Apple's MPS."""
+    try:
+        return torch.empty(0, dtype=torch.float64, device=device).dtype
+    except TypeError:
+        return torch.float32
+
+
 def unwrap(model: nn.Module) -> nn.Module:
     """The module inside `torch.compile` and `DistributedDataParallel`, which `torch.func` cannot enter."""
     while True:
@@ -55,13 +63,14 @@ class Layout:
             )
         first = next(iter(self.trained.values()))
         self.device, self.dtype = first.device, first.dtype
+        self.wide = widest_float(self.device)  # of strengths and flat vectors
         self.shapes = {name: parameter.shape for name, parameter in self.trained.items()}
         self.sizes = [math.prod(shape) for shape in self.shapes.values()]
         self.size = sum(self.sizes)
 
     def flatten(self, parameters: Mapping[str, Tensor]) -> Tensor:
-        """One float64 vector, in this layout's order."""
-        return torch.cat([parameters[name].reshape(-1) for name in self.shapes]).double()
+        """One vector, in this layout's order."""
+        return torch.cat([parameters[name].reshape(-1) for name in self.shapes]).to(self.wide)
 
     def unflatten(self, theta: Tensor) -> dict[str, Tensor]:
         """Views of `theta` by parameter name."""
@@ -86,6 +95,6 @@ class Layout:
 
 
 def seeded_normal(shape: tuple[int, ...], seed: int, device: torch.device) -> Tensor:
-    """Standard normal float64 numbers that leave the global random state alone."""
+    """Standard normal numbers that leave the global random state alone."""
     generator = torch.Generator(device).manual_seed(seed)
-    return torch.randn(shape, generator=generator, device=device, dtype=torch.float64)
+    return torch.randn(shape, generator=generator, device=device, dtype=widest_float(device))
