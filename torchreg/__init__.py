@@ -1,7 +1,7 @@
 """Learn the regularization strength of a PyTorch model from its training data."""
 
 from . import losses, models, theory
-from .errors import FitError, InputError, MemoryLimitError, PrecisionWarning, TorchregError
+from .errors import ConvergenceWarning, FitError, InputError, MemoryLimitError, PrecisionWarning, TorchregError
 from .hybrid.generative import Generative
 from .regularized import Regularized
 from .regularizers.l2 import L2
@@ -11,6 +11,7 @@ from .stopping.descent import Stopping, stop_early
 
 __all__ = [
     "L2",
+    "ConvergenceWarning",
     "FitError",
     "Generative",
     "InputError",

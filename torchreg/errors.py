@@ -19,3 +19,7 @@ class MemoryLimitError(TorchregError):
 
 class PrecisionWarning(UserWarning):
     """The model's dtype is too coarse for the data."""
+
+
+class ConvergenceWarning(UserWarning):
+    """The fit or the search did not reach a minimum, so the model and its risk may be poor."""

@@ -1,5 +1,6 @@
 """Check a request, and run it along the route that the plan gives."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -8,19 +9,21 @@ from torch import nn
 
 from . import ranks
 from .data.examples import Examples
-from .errors import InputError
+from .errors import ConvergenceWarning, InputError
 from .networks.methods import fit_network
 from .paper.methods import PAPER_METHODS
 from .plan import PATHS, choose_route
 from .problem.example_loss import DataShapedLoss, LossFunction
 from .regularizers.patterns import suggestion
 from .report import Reporter
+from .result import Status
 from .tuning.loop import Outcome
 from .tuning.methods import auto, fixed
 from .tuning.request import DataShapedModel, FitRequest
 from .wrapped.checks import check_layers
 
 METHODS = {"auto": auto, "fixed": fixed, **PAPER_METHODS}
+RULES = ("minimum", "one_standard_error")
 
 
 def check_options(method: str, path: str | None, has_strength: bool, trainer: object) -> None:
@@ -61,6 +64,10 @@ def check_data_shaped(model: nn.Module, own_loop: bool) -> None:
 
 def run(request: FitRequest) -> Outcome:
     model, device = request.examples.layout.model, request.examples.layout.device
+    if request.rule not in RULES:
+        raise InputError(f"Unknown rule {request.rule!r}. {suggestion(str(request.rule), RULES)}")
+    if request.rule != "minimum" and request.method != "auto":
+        raise InputError(f'rule={request.rule!r} reads the curve of method="auto", which {request.method!r} has not.')
     ranks.copy_from_first([*model.parameters(), *model.buffers()])
     request = replace(request, limit=min(ranks.gathered(request.limit, device)))
     prepare(request.loss, request.examples)
@@ -69,6 +76,9 @@ def run(request: FitRequest) -> Outcome:
     else:
         outcome = _solve(request)
     ranks.copy_from_first([outcome.theta, *outcome.strengths])
+    if outcome.result.status is Status.NOT_CONVERGED:
+        message = f"The fit did not converge ({outcome.result.plan}). Check the model on held-out data."
+        warnings.warn(message, ConvergenceWarning, stacklevel=3)
     return outcome.with_terms()
 
 
@@ -76,6 +86,11 @@ def _solve(request: FitRequest) -> Outcome:
     route = choose_route(request)
     if route.pooled:
         return _on_all_data(request, _solve)
+    if route.problem is None and request.rule != "minimum":
+        raise InputError(
+            f"rule={request.rule!r} reads a curve of exact fits, but the model is trained as a network, because "
+            f'{route.reason}. Leave rule= out, or pass path="general" if the model is smooth.'
+        )
     if route.problem is None:
         return fit_network(request, route.reason)
     method = METHODS[request.method]
@@ -83,7 +98,7 @@ def _solve(request: FitRequest) -> Outcome:
         return method(request, route.problem, route.reason)
     trained = fit_network(replace(request, reporter=Reporter(progress=False)), route.reason)
     exact = method(replace(request, guess=trained.strengths), replace(route.problem, start=trained.theta), route.reason)
-    free = request.path is None and request.method == "auto"
+    free = request.path is None and request.method == "auto" and request.rule == "minimum"
     return trained if free and trained.result.risk + trained.result.risk_error < exact.result.risk else exact
 
 
