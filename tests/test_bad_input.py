@@ -104,8 +104,8 @@ def test_an_array_of_groups_cannot_follow_a_loader():
 @pytest.mark.parametrize(
     ("loss", "message"),
     [
-        (lambda f, y: (f[:, 0] - y).square().mean(), "one value per example"),
-        (lambda f, y: (f[:, 0] - y).square() / len(y), "one value per example"),
+        (lambda f, y: (f[:3, 0] - y[:3]).square(), "one value per example"),
+        (lambda f, y: (f[:, 0] - y + torch.rand(len(y))).square(), "is random"),
         (nn.MSELoss, "must be an instance"),
         (nn.L1Loss(), "SmoothAbsolute"),
         (lambda f, y: (1 - (2 * y - 1) * f[:, 0]).clamp(min=0), "SmoothHinge"),

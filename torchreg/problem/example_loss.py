@@ -10,7 +10,10 @@ from torch import Tensor, nn
 
 from ..data.examples import Examples
 from ..errors import InputError
-from ..tensors import leaves, map_arrays, take_rows
+from ..tensors import leaves, to_dtype
+from .domain import refuse_targets
+from .families import Family
+from .function_loss import FunctionLoss, Parameters, called
 
 LossFunction = Callable[..., Tensor]
 
@@ -30,6 +33,10 @@ _OVER_CLASSES = (nn.CrossEntropyLoss, nn.NLLLoss)
 _BINARY = (nn.BCEWithLogitsLoss, nn.BCELoss)
 _ALWAYS_RUN = (nn.MSELoss, nn.BCEWithLogitsLoss, nn.CrossEntropyLoss, nn.PoissonNLLLoss)  # without weights
 STAND_INS = "Use a smooth stand-in from torchreg.losses: SmoothAbsolute, SmoothHinge or SmoothEpsilonInsensitive."
+COUPLED = (
+    "The loss couples the examples: the value for one depends on the others. Such a loss needs the exact fits of "
+    'fit, with method="auto" or "fixed". For a network, freeze all but the last layer.'
+)
 _STAND_IN_OF: dict[Any, str] = {
     nn.L1Loss: "SmoothAbsolute",
     nn.HingeEmbeddingLoss: "SmoothHinge",
@@ -42,14 +49,34 @@ _STAND_IN_OF: dict[Any, str] = {
 class DataShapedLoss(nn.Module):
     """A loss that reads the targets before a fit. What it learns lies in buffers, which the wrapper saves."""
 
+    couples = False  # whether an example's value depends on the other examples
+
     def adapt(self, examples: Examples) -> None:
-        """Check the targets and take settings from them."""
-        raise NotImplementedError
+        """Check the targets as a whole, and take settings from them."""
+
+    def outside(self, target: Any) -> tuple[Tensor, Tensor, str] | None:
+        """If some targets are not allowed: a mask of those, the values that it marks, and what is allowed."""
+
+    def closed_form(self, target: Any) -> tuple[Family, Tensor] | None:
+        """Its derivatives, if they are written out, and the (n, ...) targets as those read them."""
+
+    def constant(self, target: Any) -> Tensor | None:
+        """The best output for all examples alike, if it may lie far from 0."""
+
+    def moments(self, output: Tensor) -> tuple[Tensor, Tensor] | None:
+        """For regression: the targets' predicted mean, and their standard deviation up to a common factor."""
 
 
 def as_module(loss: Any) -> Any:
     """The `torch.nn` loss that a function of `torch.nn.functional` stands for; any other loss as it is."""
     return _MODULE_OF_FUNCTION[loss]() if isinstance(loss, Hashable) and loss in _MODULE_OF_FUNCTION else loss
+
+
+def is_built_in(loss: Any) -> bool:
+    """Whether it is, or derives from, a loss of `torch.nn` or of `torchreg.losses`, whose conventions are known."""
+    return isinstance(loss, DataShapedLoss) or any(
+        kind.__module__ == nn.MSELoss.__module__ and not kind.__name__.startswith("_") for kind in type(loss).__mro__
+    )
 
 
 class ExampleLoss:
@@ -58,7 +85,7 @@ class ExampleLoss:
     The mass is 1 per example, except under class weights and `ignore_index`.
     """
 
-    def __init__(self, loss: LossFunction, output: Any, target: Any) -> None:
+    def __init__(self, loss: LossFunction, output: Any, target: Any, may_couple: bool = False) -> None:
         """`output` and `target` are a few rows, on which the loss is tried."""
         if isinstance(loss, type) or not callable(loss):
             raise InputError(f"The loss must be an instance, such as nn.MSELoss(), or a function; got {loss!r}.")
@@ -67,13 +94,15 @@ class ExampleLoss:
         if stand_in := _STAND_IN_OF.get(kind):
             raise InputError(f"This loss has no curvature. Use its smooth stand-in, torchreg.losses.{stand_in}.")
         self.function: Any = loss
-        self._built_in = isinstance(loss, nn.Module) and hasattr(loss, "reduction")
+        self.may_couple = may_couple
         self._sums_outputs = getattr(loss, "reduction", None) == "batchmean"
         self._by_dtype: dict[torch.dtype, Any] = {}
-        self._target_shape: tuple[int, ...] | None = None
-        if not self._built_in:
-            self._find_target_shape(output, target)
-        elif isinstance(output, Tensor) and isinstance(target, Tensor):
+        self.own = None if is_built_in(loss) else FunctionLoss(loss, output, target)
+        if self.couples and not may_couple:
+            raise InputError(COUPLED)
+        if self.own is not None:
+            return
+        if isinstance(output, Tensor) and (isinstance(target, Tensor) or self.couples):
             self.check_range(output, target)
             self._check_settings(output, target)
         elif not isinstance(loss, nn.GaussianNLLLoss):
@@ -82,16 +111,26 @@ class ExampleLoss:
                 f"{type(output).__name__} and {type(target).__name__}. Write the loss as a function of both."
             )
 
-    def __call__(self, output: Any, target: Any) -> Tensor:
+    @property
+    def couples(self) -> bool:
+        """Whether an example's value depends on the other examples."""
+        return getattr(self.own or self.function, "couples", False)
+
+    def __call__(self, output: Any, target: Any, parameters: Parameters | None = None) -> Tensor:
+        """`parameters` stand in for the loss's own."""
+        if self.own is not None:
+            return self.own(output, target, parameters)
         target = self.align(output, target)
-        if not self._built_in:
-            return self.function(output, target).reshape(len(leaves(output)[0]))
         if isinstance(output, Tensor):
-            values = self._unreduced(output)(output, target)
+            values = called(self._unreduced(output), parameters, output, target)
         else:  # GaussianNLLLoss, of a model that gives (mean, variance)
             values = self._unreduced(output[0])(output[0], target.reshape(output[0].shape), *output[1:])
         values = values.reshape(len(values), -1)
         return values.sum(1) if self._sums_outputs else values.mean(1)
+
+    def mean(self, output: Any, target: Any, parameters: Parameters | None = None) -> Tensor:
+        """`self(output, target).mean()`, in one call of a function that takes the mean itself."""
+        return self.own.mean(output, target, parameters) if self.own else self(output, target, parameters).mean()
 
     def mass(self, output: Any, target: Any) -> Tensor | None:
         """Each example's part of the mean's denominator; None if that is 1 for all."""
@@ -111,11 +150,10 @@ class ExampleLoss:
     def align(self, output: Any, target: Any) -> Any:
         """The target in the dtype and shape that the loss needs."""
         first = leaves(output)[0]
-        if not self._built_in:
-            target = map_arrays(
-                lambda t: t.to(first.dtype) if t.is_floating_point() or t.dtype == torch.bool else t, target
-            )
-            return target if self._target_shape is None else target.reshape(self._target_shape)
+        if self.own is not None:
+            return self.own.align(output, target)
+        if isinstance(self.function, DataShapedLoss):  # which shapes its targets itself
+            return to_dtype(target, first.dtype)
         labels = self.takes_labels(output, target)
         shape = (first.shape[:1] + first.shape[2:]) if labels else first.shape
         if [size for size in target.shape[1:] if size != 1] != [size for size in shape[1:] if size != 1]:
@@ -129,6 +167,9 @@ class ExampleLoss:
     def check_range(self, output: Any, target: Any, first_row: int = 0) -> None:
         """Refuse targets for which the loss is undefined or has no minimum."""
         loss = self.function
+        if self.own is not None:
+            self.own.check_range(output, target, first_row)
+            return
         if isinstance(loss, _OVER_CLASSES) and (output.ndim < 2 or output.shape[1] < 2):
             raise InputError(f"{type(loss).__name__} needs one output per class. For one, use BCEWithLogitsLoss.")
         if self.takes_labels(output, target):
@@ -142,14 +183,11 @@ class ExampleLoss:
             bad, allowed = target < 0, "counts of 0 or more"
         elif isinstance(loss, nn.SoftMarginLoss):
             bad, allowed = (target != 1) & (target != -1), "labels -1 and 1"
+        elif isinstance(loss, DataShapedLoss) and (outside := loss.outside(target)):
+            bad, target, allowed = outside
         else:
             return
-        if bad.any():
-            where = tuple(bad.nonzero()[0])
-            raise InputError(
-                f"The target in row {first_row + int(where[0])} is {target[where].item():g}, out of range: "
-                f"{type(loss).__name__} needs {allowed}. Recode the labels."
-            )
+        refuse_targets(bad, target, f"{type(loss).__name__} needs {allowed}", first_row)
 
     def check_variety(self, output: Any, target: Any, counted: Tensor | None = None) -> None:
         """Refuse a whole data set whose counted targets hold one class: its best intercept is infinite."""
@@ -181,37 +219,10 @@ class ExampleLoss:
     def _unreduced(self, like: Tensor) -> Any:
         if like.dtype not in self._by_dtype:
             has_state = next(self.function.buffers(), None) is not None
+            has_state = has_state and next(self.function.parameters(), None) is None  # those must stay shared
             loss = copy.deepcopy(self.function).to(like) if has_state else copy.copy(self.function)
             if isinstance(weight := getattr(loss, "weight", None), Tensor) and not weight.is_floating_point():
                 loss.weight = weight.to(like)
             loss.reduction = "none"
             self._by_dtype[like.dtype] = loss
         return self._by_dtype[like.dtype]
-
-    def _find_target_shape(self, output: Any, target: Any) -> None:
-        """(n, 1) against (n,) silently mixes examples, so take the target shape under which none mix."""
-        rows = len(leaves(output)[0])
-        column = isinstance(target, Tensor) and target.numel() == rows
-        cause = ""
-        for shape in [None, (-1, 1), (-1,)] if column else [None]:
-            self._target_shape = shape
-            try:
-                values = self.function(output, self.align(output, target))
-                if values.shape not in ((rows,), (rows, 1)):
-                    cause = cause or f"for {rows} examples it returned shape {tuple(values.shape)}"
-                    continue
-                alone = [self(*take_rows((output, target), slice(row, row + 2))) for row in range(rows - 1)]
-            except (RuntimeError, TypeError, ValueError, IndexError, AttributeError) as error:
-                cause = cause or f"it raised {error!r}"
-                continue
-            values = values.reshape(rows)
-            if all(
-                torch.allclose(pair, values[row : row + 2], rtol=1e-4, atol=1e-6, equal_nan=True)
-                for row, pair in enumerate(alone)
-            ):
-                return
-            cause = cause or "an example's value depends on the other examples"
-        raise InputError(
-            f"The loss must give one value per example, but {cause}. "
-            "Leave out the mean over examples, and sum or average over an example's outputs."
-        )

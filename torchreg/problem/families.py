@@ -12,11 +12,15 @@ from torch import Tensor
 
 from ..wrapped.layout import seeded_normal
 
+WHOLE_HESSIAN = 16  # outputs up to which one pass finds the Hessian and its diagonal, which are wanted together
+
 
 class Family:
     """A mean over outputs of one function each, unless `separable` is False."""
 
     separable = True
+    couples = False  # whether an example's value depends on the other examples
+    constants = 0  # how many of the last outputs are the loss's own parameters
 
     def values(self, outputs: Tensor, targets: Any) -> Tensor:
         raise NotImplementedError
@@ -75,6 +79,35 @@ class Poisson(Family):
         return _share(outputs.exp())
 
 
+class Tweedie(Family):
+    """Half the deviance of targets whose variance is their mean to the `power`, from 1 (excluded) to 2.
+
+    The outputs are log means.
+    """
+
+    def __init__(self, power: float) -> None:
+        self.power = power
+
+    def values(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return _mean(self.pointwise(outputs, targets))
+
+    def pointwise(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        (rising, falling), power = self._parts(outputs, targets), self.power
+        if power == 2:
+            return falling + outputs - targets.log() - 1
+        return rising / (2 - power) + (falling - targets ** (2 - power) / (2 - power)) / (power - 1)
+
+    def gradient(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return _share(torch.sub(*self._parts(outputs, targets)))
+
+    def curvature(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        rising, falling = self._parts(outputs, targets)
+        return _share((2 - self.power) * rising + (self.power - 1) * falling)
+
+    def _parts(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        return ((2 - self.power) * outputs).exp(), targets * ((1 - self.power) * outputs).exp()
+
+
 def _over_classes(function: Callable[[Tensor, int], Tensor], outputs: Tensor) -> Tensor:
     """A few classes are too short a row to vectorise over, so they go first: five times faster on a CPU."""
     return function(outputs.mT, -2).mT.contiguous() if outputs.shape[-1] < 32 else function(outputs, -1)
@@ -107,13 +140,16 @@ class Autodiff(Family):
     The results stay differentiable if `outputs` requires gradients.
     """
 
-    def __init__(self, function: Callable[[Tensor, Any], Tensor], outputs: Tensor, targets: Any) -> None:
+    def __init__(
+        self, function: Callable[[Tensor, Any], Tensor], outputs: Tensor, targets: Any, constants: int = 0
+    ) -> None:
         """`outputs` and `targets` are a few rows, on which the coupling of outputs is probed."""
-        self.function = function
+        self.function, self.constants = function, constants
         self.separable = outputs.shape[1] == 1
-        if not self.separable:
+        self._latest: tuple[Tensor, int, Any, Tensor] | None = None
+        if not self.separable and not constants:
             first, second = (seeded_normal(outputs.shape, seed, outputs.device) for seed in (0, 1))
-            along_first, along_second = self._products(outputs, targets, [first, second])
+            along_first, along_second = self.products(outputs, targets, [first, second])
             self.separable = torch.allclose(along_first * second, along_second * first, rtol=1e-7, atol=0)
 
     def values(self, outputs: Tensor, targets: Any) -> Tensor:
@@ -128,15 +164,24 @@ class Autodiff(Family):
 
     def curvature(self, outputs: Tensor, targets: Any) -> Tensor:
         if self.separable:
-            return self._products(outputs, targets, [torch.ones_like(outputs)])[0]
+            return self.products(outputs, targets, [torch.ones_like(outputs)])[0]
+        if outputs.shape[1] <= WHOLE_HESSIAN:
+            return self.hessian(outputs, targets).diagonal(dim1=1, dim2=2)
         units = torch.eye(outputs.shape[1], dtype=outputs.dtype, device=outputs.device)
-        return torch.stack([self._products(outputs, targets, [unit])[0] @ unit for unit in units], 1)
+        return torch.stack([self.products(outputs, targets, [unit])[0] @ unit for unit in units], 1)
 
     def hessian(self, outputs: Tensor, targets: Any) -> Tensor:
+        latest = self._latest
+        if latest and latest[0] is outputs and latest[1] == outputs._version and latest[2] is targets:
+            return latest[3]
         units = torch.eye(outputs.shape[1], dtype=outputs.dtype, device=outputs.device)
-        return torch.stack(self._products(outputs, targets, list(units)), 1)
+        hessian = torch.stack(self.products(outputs, targets, list(units)), 1)
+        if outputs.shape[1] <= WHOLE_HESSIAN and not outputs.requires_grad:
+            self._latest = outputs, outputs._version, targets, hessian
+        return hessian
 
-    def _products(self, outputs: Tensor, targets: Any, directions: list[Tensor]) -> list[Tensor]:
+    def products(self, outputs: Tensor, targets: Any, directions: list[Tensor]) -> list[Tensor]:
+        """The Hessian times each direction."""
         with torch.enable_grad():
             at = self._leaf(outputs)
             gradient = _derivative(self.function(at, targets).sum(), at, True)
