@@ -3,6 +3,7 @@
 from . import losses, models, theory
 from .errors import ConvergenceWarning, FitError, InputError, MemoryLimitError, PrecisionWarning, TorchregError
 from .hybrid.generative import Generative
+from .inspection.record import Inspection
 from .regularized import Regularized
 from .regularizers.l2 import L2
 from .regularizers.task_affinity import TaskAffinity
@@ -15,6 +16,7 @@ __all__ = [
     "FitError",
     "Generative",
     "InputError",
+    "Inspection",
     "MemoryLimitError",
     "PrecisionWarning",
     "Regularized",

@@ -10,6 +10,7 @@ from torch import nn
 from . import ranks
 from .data.examples import Examples
 from .errors import ConvergenceWarning, InputError
+from .inspection.record import Inspection
 from .networks.methods import fit_network
 from .paper.methods import PAPER_METHODS
 from .plan import PATHS, choose_route
@@ -82,6 +83,24 @@ def run(request: FitRequest) -> Outcome:
     return outcome.with_terms()
 
 
+def inspect(request: FitRequest, n: int) -> Inspection:
+    """Of the model as it stands, which a fit at `request.strengths` on these `n` examples has left."""
+    request = replace(request, examples=request.examples.pooled())
+    layout = request.examples.layout
+    fitted = layout.read()
+    with ranks.alone():
+        try:
+            route = choose_route(request)
+        finally:
+            layout.write(fitted)  # a regularizer may have given the model a start of its own
+        if route.problem is None:
+            raise InputError(
+                f"inspect needs exact fits, but this model is trained as a network, because {route.reason}. "
+                "Freeze all but its last layer, fit again, and inspect that."
+            )
+        return Inspection(request, route.problem, n)
+
+
 def _solve(request: FitRequest) -> Outcome:
     route = choose_route(request)
     if route.pooled:
@@ -94,6 +113,8 @@ def _solve(request: FitRequest) -> Outcome:
     if route.problem is None:
         return fit_network(request, route.reason)
     method = METHODS[request.method]
+    if request.method in PAPER_METHODS:
+        route.problem.losses.require_apart()
     if not route.trains_first:
         return method(request, route.problem, route.reason)
     trained = fit_network(replace(request, reporter=Reporter(progress=False)), route.reason)

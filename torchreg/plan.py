@@ -57,13 +57,16 @@ def choose_route(request: FitRequest) -> Route:
 def exact_problem(request: FitRequest) -> Problem:
     problem = _by_model(request, request.examples, False).problem
     assert problem is not None
+    problem.losses.require_apart()
     return problem
 
 
 def _by_model(request: FitRequest, examples: Examples, free: bool) -> Route:
     """Unless it is `free` to, it chooses no network training."""
     layout, limit = examples.layout, request.limit
-    loss, link = canonical(request.loss, examples.sample_output)
+    loss, link = canonical(request.loss, examples.sample_output, examples.sample.targets)
+    if free and sum(layout.loss_sizes) > TRAINING_PASSES:  # the Hessian takes a pass for each
+        return Route("the loss has too many parameters for exact fits")
     head = None if request.path == "general" else find_head(layout, examples.sample, link)
     if head is not None:
         return _of_head(request, examples, head, loss)
@@ -98,7 +101,8 @@ def _by_model(request: FitRequest, examples: Examples, free: bool) -> Route:
     problem = general_problem(general, loss, examples, data)
     reason = "you gave path=" if request.path else AFFINE if affine else "the model is smooth"
     # Newton's method is local, and a hidden unit whose weights are all zero has no gradient to revive it.
-    return Route(reason, problem, hidden and problem.groups is None and request.method not in PAPER_METHODS)
+    apart = problem.groups is None and not problem.losses.family.couples
+    return Route(reason, problem, hidden and apart and request.method not in PAPER_METHODS)
 
 
 def _of_head(request: FitRequest, examples: Examples, head: Head, loss: LossFunction) -> Route:

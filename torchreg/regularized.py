@@ -11,7 +11,8 @@ from . import ranks
 from .data.examples import Examples
 from .data.reader import Unpack
 from .errors import FitError, InputError
-from .fitting import check_data_shaped, check_options, prepare, run
+from .fitting import check_data_shaped, check_options, inspect, prepare, run
+from .inspection.record import Inspection, in_row_order
 from .memory import checked_limit
 from .networks.learner import Learner, is_due
 from .networks.optimizers import check_no_decay
@@ -61,7 +62,7 @@ class Regularized(nn.Module):
         self.model, self.unpack = checked_module(model), unpack
         # Kept out of the module tree: their tensors are settings, not state.
         self.__dict__.update(loss=loss, regularizer=regularizer, _penalties=None, _step_penalty=None)
-        if isinstance(loss, DataShapedLoss):
+        if isinstance(loss, DataShapedLoss) or (isinstance(loss, nn.Module) and list(loss.parameters())):
             self._modules["loss"] = loss
         penalties = self.penalties
         device = penalties.layout.device
@@ -80,8 +81,10 @@ class Regularized(nn.Module):
         """The regularizer, bound anew whenever the model's trained parameters have changed or moved."""
         bound: Penalties | None = self.__dict__["_penalties"]
         state = _describe_trained(self._modules["model"], [self.regularizer])
+        if "loss" in self._modules:
+            _describe_trained(self._modules["loss"], state)
         if bound is None or state != self.__dict__["_bound_to"]:
-            layout = Layout(self.model)
+            layout = Layout(self.model, self.loss)
             if isinstance(layout.model, DataShapedModel):
                 layout.model.check_regularizer(self.regularizer)
             bound = Penalties(self.regularizer, layout)
@@ -195,6 +198,21 @@ class Regularized(nn.Module):
             self._use(outcome.strengths, outcome.result.n)
         return outcome.result
 
+    def inspect(
+        self, data: Any, *, sample_weight: Any = None, groups: Any = None, memory_limit: int | None = None
+    ) -> Inspection:
+        """What the fit knows of each training row and of its own uncertainty. Pass the arguments that `fit` had."""
+        penalties, strengths = self.penalties, self._known_strengths()
+        if strengths is None or not self.examples:
+            raise InputError("inspect describes a fitted model. Call fit first, and then inspect with the same data.")
+        layout = penalties.layout
+        with full_precision(layout.device), modes_kept(self), random_state_kept(layout.device, data):
+            self.model.eval()
+            examples = Examples(in_row_order(data), layout, self.unpack, sample_weight, groups)
+            limit, quiet = checked_limit(memory_limit, layout.device), Reporter(progress=False)
+            request = FitRequest(self.loss, penalties, examples, "fixed", strengths, quiet, limit)
+            return inspect(request, int(self.examples))
+
     def update(
         self,
         data: Any,
@@ -295,6 +313,9 @@ class Regularized(nn.Module):
         version = int(state_dict.get(prefix + "format_version", FORMAT_VERSION))
         if version > FORMAT_VERSION:
             raise InputError(f"This state was saved in format {version}, by a newer torchreg. Upgrade to load it.")
+        if isinstance(loss := self._modules.get("loss"), nn.Module) and not isinstance(loss, DataShapedLoss):
+            # Version 0.2 neither trained nor saved a loss's parameters.
+            state_dict.update(loss.state_dict(prefix=prefix + "loss.") | state_dict)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:

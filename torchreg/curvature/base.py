@@ -100,6 +100,8 @@ def step_work(point: Point) -> float:
 def patience_for(work: float, point: Point) -> int:
     """Refit steps that take as long as one factorization."""
     steps = work / step_work(point)
+    if point.problem.losses.family.couples:  # the matrix only resembles the Hessian, which remembered steps mend
+        steps += 10
     if not point.problem.map.affine:  # L-BFGS learns what Gauss-Newton leaves out, and a renewal forgets it
         return NON_LINEAR_PATIENCE
     return 1 if steps < 1 else min(3 + int(steps), MOST_PATIENCE)

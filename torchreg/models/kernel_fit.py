@@ -79,7 +79,7 @@ class KernelFit:
         """The job, on a linear model of the features. Its parameters have the kernel machine's names."""
         whole = isinstance(features, Tensor)
         device = self.request.examples.layout.device
-        layout = Layout(zero_linear(columns, self.outputs, self.bias, torch.float64, device))
+        layout = Layout(zero_linear(columns, self.outputs, self.bias, torch.float64, device), self.request.loss)
         data = self.data._replace(args=(features,)) if whole else features
         examples = Examples(data, layout)
         penalties = Penalties(self.request.penalties.regularizer, layout)

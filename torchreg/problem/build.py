@@ -7,11 +7,11 @@ from ..batch import Batch
 from ..data.examples import Examples
 from ..tensors import to_dtype
 from .affine import read_head
+from .constants import WithConstants
 from .example_loss import ExampleLoss, LossFunction
-from .families import Poisson
 from .general import GeneralMap
 from .head import Head
-from .losses import bind_loss
+from .losses import best_constant, bind_loss
 from .problem import OutputMap, Problem
 
 
@@ -23,9 +23,8 @@ def head_problem(head: Head, loss: LossFunction, examples: Examples, penalised: 
     # norm have no second derivative at exactly zero.
     start = head.layout.read().index_put_((index,), 1e-20 * (2 + index.double().sin()))
     problem = bound_problem(output_map, loss, examples, labels, start)
-    if head.has_bias and isinstance(problem.losses.family, Poisson) and output_map.offset is None:
-        # Newton's method needs a step for each factor e between the start and the mean count.
-        start[index[:, -1]] = problem.losses.targets.mean().log()
+    if head.has_bias and (constant := best_constant(loss, labels.targets, output_map.offset)) is not None:
+        problem.start[index[:, -1]] = constant
     return problem
 
 
@@ -40,6 +39,9 @@ def bound_problem(
     layout, sample = examples.layout, examples.sample
     output = to_dtype(examples.sample_output, torch.float64)
     n = len(output_map.outputs(start)) if labels.targets is None else labels.size
-    losses = bind_loss(ExampleLoss(loss, output, sample.targets), output, labels.targets, labels.weights, n)
+    each = ExampleLoss(loss, output, sample.targets, may_couple=True)
+    losses = bind_loss(each, output, labels.targets, labels.weights, n, layout.of_loss)
+    if count := losses.family.constants:
+        output_map, start = WithConstants(output_map, count), torch.cat([start[:-count], layout.read()[-count:]])
     groups = None if labels.groups is None else labels.groups.unique(return_inverse=True)[1]
     return Problem(layout, output_map, losses, n, start, groups)

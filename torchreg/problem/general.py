@@ -102,7 +102,8 @@ class GeneralMap:
         for inputs in (part for chunk in self._inputs for part in chunk.split(step)):
             along = units.expand(inputs.size, -1, -1)
             parts = self.forward.jacobians(self.layout.unflatten(theta), inputs, along).values()
-            chunk = torch.cat([part.reshape(*along.shape[:2], -1) for part in parts], 2).double()
+            of_loss = along.new_zeros(*along.shape[:2], sum(self.layout.loss_sizes))
+            chunk = torch.cat([*(part.reshape(*along.shape[:2], -1) for part in parts), of_loss], 2).double()
             yield slice(start, start := start + len(chunk)), chunk
 
     @cached_property

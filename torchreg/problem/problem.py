@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Protocol
 
-import torch
 from torch import Tensor
 
 from ..wrapped.layout import Layout
@@ -118,7 +117,9 @@ class Point:
             return self.curvature
         hessian = losses.hessian(self.outputs)
         if isinstance(losses.family, Autodiff):
-            hessian = hessian + torch.diag_embed(self.curvature - hessian.diagonal(dim1=1, dim2=2))
+            raised = self.curvature - hessian.diagonal(dim1=1, dim2=2)
+            raised[:, raised.shape[1] - losses.family.constants :] = 0  # only their sum over all rows must be positive
+            hessian = hessian + raised.diag_embed()
         return hessian
 
     @cached_property

@@ -56,9 +56,10 @@ def find_shared_head(general: GeneralMap) -> SharedHead | None:
     numbers = torch.arange(count, dtype=torch.float64, device=layout.device)
     zero, draw = 0 * layout.read(), seeded_normal((general.n, 1), 0, layout.device)
     plain, numbered, total = general.pull(zero, draw.expand(-1, count)), general.pull(zero, draw * numbers), draw.sum()
+    plain, numbered = plain[: sum(layout.sizes)], numbered[: sum(layout.sizes)]  # without the loss's own
     tolerance = torch.finfo(general.forward.dtype).eps ** 0.5
     owners, unused = numbered / plain, plain == 0
-    if layout.size % count or int(unused.sum()) % count:
+    if len(plain) % count or int(unused.sum()) % count:
         return None
     owners[unused] = numbers.repeat_interleave(int(unused.sum()) // count)
     order = plain.argsort(stable=True)

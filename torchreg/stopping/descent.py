@@ -77,15 +77,16 @@ def stop_early(
         raise InputError("stop_early needs folds of 2 or more, max_steps of 1 or more and a positive learning_rate.")
     if ranks.count() > 1:
         raise InputError("stop_early needs all its rows in one process. Call it outside torch.distributed.")
-    layout = Layout(model)
+    layout = Layout(model, loss)
     check_data_shaped(layout.model, own_loop=True)
     with full_precision(layout.device), modes_kept(model), undone_on_error(model):
         model.eval()
         examples = Examples(data, layout, unpack, sample_weight, groups)
         prepare(loss, examples)
-        loss, link = canonical(loss, examples.sample_output)
+        loss, link = canonical(loss, examples.sample_output, examples.sample.targets)
         whole = examples.joined()
         problem = bound_problem(GeneralMap(layout, whole, link), loss, examples, whole, layout.read())
+        problem.losses.require_apart()
         runs = shadow_runs(problem, folds, checked_limit(memory_limit, layout.device))
         theta, stopping = _descend(runs, learning_rate or _safe_rate(problem), int(max_steps))
         layout.write(theta)

@@ -56,8 +56,9 @@ def ranked(
     shots = rows_per_class(start.problem)
     if shots == 1 and start.problem.n >= FEWEST_CLASSES:
         return [Candidate(OneShot.name, 1, Evidence.REFITS, partial(OneShot, start, penalties, strengths, limit))]
-    candidates = [_folds(start, penalties, term, forms, limit, once, every_row)]
-    if shots not in FEW_ROWS:
+    couples = start.problem.losses.family.couples  # then no row leaves by a step, and the loss needs every row's output
+    candidates = [_folds(start, penalties, term, forms, limit, once, every_row or couples)]
+    if shots not in FEW_ROWS and not couples:
         candidates = [*_one_step(start, penalties, term, forms), *candidates]
     return sorted(candidates, key=lambda candidate: candidate.price)
 

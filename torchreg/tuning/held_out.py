@@ -47,7 +47,7 @@ class Folds(ExactEstimator):
             term = whole.on_rows((~held).double())
             point, fitted = refit(fits[fold], term, form, FOLD_TOLERANCE)
             fits[fold], converged = point, converged and fitted
-            outputs[held] = point.outputs[held]
+            outputs[held] = problem.losses.centred(point.outputs)[held]
             training.append(point.values.sum() / (~held).sum())
         left_out = Point(problem, point.theta, outputs)
         groups = None if problem.groups is None else problem.groups[self.scored].unique(return_inverse=True)[1]
@@ -63,9 +63,10 @@ class Folds(ExactEstimator):
         kept = [(~held).double() for held in self.held]
         if self._adjoints[0] is not trial:
             whole, slopes = self.penalties.term(trial.strengths), trial.left_out.gradient
+            forces = [self.start.problem.losses.centred(slopes * held[:, None]) for held in self.held]
             adjoints = [
-                response(fit, whole.on_rows(rows), form, fit.problem.map.pull(fit.theta, slopes * (1 - rows)[:, None]))
-                for fit, form, rows in zip(trial.fold_fits, self.forms, kept, strict=True)
+                response(fit, whole.on_rows(rows), form, fit.problem.map.pull(fit.theta, force))
+                for fit, form, rows, force in zip(trial.fold_fits, self.forms, kept, forces, strict=True)
             ]
             self._adjoints = trial, adjoints
         moving = self.penalties.term(one_scaled(self.penalties, trial, entry, 1.0, 0.0))
@@ -77,6 +78,8 @@ class Folds(ExactEstimator):
         """Refit on one fold fewer still. The optimism is taken to fall by the same factor with each fold."""
         optimism, losses = trial.risk - trial.training_loss, self.start.problem.losses
         if not self.folds * trial.risk_error < optimism < math.inf:  # then one fold more changes less than the error
+            return trial
+        if losses.family.couples:  # a row's loss also moves with the fit to the other rows
             return trial
         whole, rises, before = self.penalties.term(trial.strengths), [], []
         for fold, held in enumerate(self.held[: 2 if self.forms[0].costly else None]):

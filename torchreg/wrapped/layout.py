@@ -43,9 +43,12 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 
 class Layout:
-    """Names, shapes and positions of the parameters that require gradients."""
+    """Names, shapes and positions of the parameters that require gradients.
 
-    def __init__(self, model: nn.Module) -> None:
+    Those of the loss, `of_loss`, stand last in the flat vector. They are not in `trained`, so no penalty sees them.
+    """
+
+    def __init__(self, model: nn.Module, loss: object = None) -> None:
         self.model = unwrap(checked_module(model))
         named = dict(self.model.named_parameters())
         if any(nn.parameter.is_lazy(parameter) for parameter in named.values()):
@@ -66,15 +69,20 @@ class Layout:
         self.wide = widest_float(self.device)  # of strengths and flat vectors
         self.shapes = {name: parameter.shape for name, parameter in self.trained.items()}
         self.sizes = [math.prod(shape) for shape in self.shapes.values()]
-        self.size = sum(self.sizes)
+        in_model = set(map(id, named.values()))
+        in_loss = loss.named_parameters() if isinstance(loss, nn.Module) else ()
+        self.of_loss = {name: value for name, value in in_loss if value.requires_grad and id(value) not in in_model}
+        self.loss_sizes = [parameter.numel() for parameter in self.of_loss.values()]
+        self.size = sum(self.sizes) + sum(self.loss_sizes)
 
     def flatten(self, parameters: Mapping[str, Tensor]) -> Tensor:
         """One vector, in this layout's order."""
-        return torch.cat([parameters[name].reshape(-1) for name in self.shapes]).to(self.wide)
+        of_loss = [parameter.detach().reshape(-1).to(self.device) for parameter in self.of_loss.values()]
+        return torch.cat([parameters[name].reshape(-1) for name in self.shapes] + of_loss).to(self.wide)
 
     def unflatten(self, theta: Tensor) -> dict[str, Tensor]:
         """Views of `theta` by parameter name."""
-        parts = theta.split(self.sizes)
+        parts = theta.split(self.sizes + self.loss_sizes)[: len(self.sizes)]
         return {name: part.view(shape) for (name, shape), part in zip(self.shapes.items(), parts, strict=True)}
 
     def positions(self) -> dict[str, Tensor]:
@@ -88,6 +96,9 @@ class Layout:
         with torch.no_grad():
             for name, value in self.unflatten(theta).items():
                 self.trained[name].copy_(value)
+            tail = theta.split(self.sizes + self.loss_sizes)[len(self.sizes) :]
+            for parameter, value in zip(self.of_loss.values(), tail, strict=True):
+                parameter.copy_(value.view_as(parameter))
 
     def noise(self, seed: int) -> Tensor:
         """A standard normal vector for probing."""
