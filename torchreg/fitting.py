@@ -16,7 +16,6 @@ from .paper.methods import PAPER_METHODS
 from .plan import PATHS, choose_route
 from .problem.example_loss import DataShapedLoss, LossFunction
 from .regularizers.patterns import suggestion
-from .report import Reporter
 from .result import Status
 from .tuning.loop import Outcome
 from .tuning.methods import auto, fixed
@@ -110,14 +109,16 @@ def _solve(request: FitRequest) -> Outcome:
             f"rule={request.rule!r} reads a curve of exact fits, but the model is trained as a network, because "
             f'{route.reason}. Leave rule= out, or pass path="general" if the model is smooth.'
         )
-    if route.problem is None:
-        return fit_network(request, route.reason)
     method = METHODS[request.method]
-    if request.method in PAPER_METHODS:
-        route.problem.losses.require_apart()
-    if not route.trains_first:
+    if route.problem is not None and not route.trains_first:
+        if request.method in PAPER_METHODS:
+            route.problem.losses.require_apart()
         return method(request, route.problem, route.reason)
-    trained = fit_network(replace(request, reporter=Reporter(progress=False)), route.reason)
+    trained = fit_network(request, route.reason)
+    if route.problem is None and route.trains_first:
+        route = choose_route(request, trained.result)
+    if route.problem is None:
+        return trained
     exact = method(replace(request, guess=trained.strengths), replace(route.problem, start=trained.theta), route.reason)
     free = request.path is None and request.method == "auto" and request.rule == "minimum"
     return trained if free and trained.result.risk + trained.result.risk_error < exact.result.risk else exact

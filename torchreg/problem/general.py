@@ -68,11 +68,10 @@ class GeneralMap:
             totals = (2 * self._run(at, self._sample)).sin().sum(1)[::3]  # a plain sum could cancel
             return max(int(derivatives(total, [at], keep=True)[0].count_nonzero()) for total in totals.unbind())
 
-    @property
-    def work(self) -> float:
-        """Of a pass forwards and backwards."""
+    def work_on(self, rows: int) -> float:
+        """Of a pass forwards and backwards over so many."""
         calls = 10 * CALL * (4 + len(self.layout.shapes)) * len(self._inputs)
-        return calls + self.n * (4 * self.touched + 3 * READ * self.activations)
+        return calls + rows * (4 * self.touched + 3 * READ * self.activations)
 
     def outputs(self, theta: Tensor) -> Tensor:
         return torch.cat([self._run(theta, inputs) for inputs in self._inputs])
@@ -128,7 +127,7 @@ class ModelDesign(Design):
 
     def __init__(self, general: GeneralMap, theta: Tensor) -> None:
         self.map, self.theta, self.size = general, theta, len(theta)
-        self.entries, self.work = general.n * general.width * len(theta), general.work
+        self.entries, self.work = general.n * general.width * len(theta), general.work_on(general.n)
         self.jacobian_work = 4 * self.work + 4 * READ * (self.entries + general.n * general.width * general.activations)
 
     @cached_property
