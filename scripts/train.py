@@ -31,6 +31,9 @@ def encode(target: pd.Series, loss: str) -> tuple[Tensor, list[str], nn.Module]:
     if loss != "cross_entropy":
         if not pd.api.types.is_numeric_dtype(target):
             raise torchreg.InputError(f'The target is text, so it needs loss = "cross_entropy", not {loss!r}.')
+        if loss == "poisson" and (target < 0).any():  # here, while the rows still have their numbers in the file
+            row = (target < 0).idxmax()
+            raise torchreg.InputError(f'The target in data row {row + 1} is {target[row]}, but "poisson" needs counts.')
         return torch.tensor(target.to_numpy(float)), [], nn.MSELoss() if loss == "mse" else nn.PoissonNLLLoss()
     codes, classes = pd.factorize(target, sort=True)
     if len(classes) > max(len(target) / FEWEST_ROWS_PER_CLASS, 10):
@@ -79,7 +82,8 @@ def train(config: Config, folder: Path) -> None:
     tested = round(config.data.test_share * len(y))
     if not 0 < tested < len(y) - 1:
         raise torchreg.InputError(f"test_share leaves {tested} of {len(y)} rows for testing, too few or too many.")
-    test, training = torch.randperm(len(y)).split([tested, len(y) - tested])
+    # The training rows keep the file's order, from which a fit can tell that neighbours depend on each other.
+    test, training = (rows.sort().values for rows in torch.randperm(len(y)).split([tested, len(y) - tested]))
     seen = x[training]
     mean, scale = seen.mean(0), seen.std(0).where((seen != seen[0]).any(0), 1)  # a constant's std is rounding error
     x = ((x - mean) / scale).float()

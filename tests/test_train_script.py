@@ -45,6 +45,8 @@ def run(tmp_path, capsys, monkeypatch):
         ("Sales in May\n" + CLEAN, "skip_rows = 1"),
         (CLEAN.replace("\n", ",\n").replace(",\n", "\n", 1), ""),
         ("".join(f"{f'r{place},' if place else ''}{','.join(row)}\n" for place, row in enumerate(ROWS)), ""),
+        (CLEAN.replace(",", ";").replace("size", "size, m").replace("weight", "weight, kg"), ""),
+        (CLEAN.replace("size,weight,colour,sold", "SIZE,WEIGHT,COLOUR,SOLD"), 'categorical = ["colour"]'),
         (CLEAN.replace("blue", "None"), 'categorical = ["colour"]'),
     ],
     ids=lambda value: repr(value[:30]),
@@ -72,7 +74,11 @@ def test_tables_as_people_save_them(run, text, settings):
         (CLEAN.replace(".", ","), "", "more fields than its header"),
         (CLEAN + "1,1,N/A,no\n", "", "'colour' holds 'N/A' in data row 61"),
         (CLEAN + "NaN,1,red,no\n", "", "'size' .* data row 61"),
-        (CLEAN.upper(), "", "Did you mean 'SOLD'"),
+        (CLEAN.replace("colour", "Sold"), "", "'Sold' repeats the target"),
+        (CLEAN.replace("colour", "sold"), "", "'sold.1' repeats the target"),
+        (CLEAN.replace("colour", "sold "), "", "two columns named 'sold'"),
+        ("".join(f"{','.join(row)},{row[3].replace('sold', 'copy')}\n" for row in ROWS), "", "'copy' repeats"),
+        ("size,sold\n" + "1,2\n3,4\n" * 20 + "5,-1\n", '[model]\nloss = "poisson"', "data row 41 is -1"),
         (CLEAN, "[model]\nhidden = [0]", "whole numbers of 1 or more"),
         (CLEAN, '[fit]\ndevice = "gpu"', "device 'gpu' cannot be used"),
         (CLEAN, "[fit]\nstrength = 3", 'method = "fixed" go together'),
@@ -91,6 +97,12 @@ def test_text_columns_become_indicators(run):
     expected = [[float(size), float(weight), hue == "blue", hue == "red"] for size, weight, hue, _ in ROWS[1:]]
     assert features.to_numpy(float).tolist() == expected
     assert list(target) == [row[3] for row in ROWS[1:]]
+
+
+def test_empty_rows_change_no_label_and_no_column(run):
+    run("size,new,sold\n" + "".join(f"{size},{size % 3 == 0},{size % 2}\n,,\n" for size in range(20)))
+    saved = torch.load("runs/job-1/checkpoint.pt")
+    assert (saved["columns"], saved["classes"]) == (["size", "new"], ["0", "1"])
 
 
 def test_a_bundled_set_obeys_target_and_drop():

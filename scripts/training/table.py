@@ -1,6 +1,9 @@
 """A bundled data set or a CSV file, as numeric features and a target."""
 
 import csv
+import re
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -11,6 +14,7 @@ from torchreg.regularizers.patterns import suggestion
 from .config import DataConfig
 
 BUNDLED = ("breast_cancer", "diabetes", "digits", "iris", "wine")
+SEPARATORS, SNIFFED_LINES = ",;\t| ", 100
 MISSING_LIKE = r"#?n/?a|<na>|-?nan|none|null"
 NUMBER_LIKE = r"[-+(\u2212$\u20ac\u00a3' ]*[\d.,][\d.,' \u00a0\u202f]*(?:[eE][-+]?\d+)?[-)%$\u20ac\u00a3 ]*"
 
@@ -19,14 +23,11 @@ def read_table(config: DataConfig) -> tuple[pd.DataFrame, pd.Series]:
     """Text columns become one indicator for each value."""
     if config.path and not config.target:
         raise InputError("Name the column to predict, with --target or as target in [data].")
-    table, source = _read_csv(config) if config.path else _bundled(config.name), config.path or config.name
-    predicted = config.target or "target"
-    for name in {predicted, *config.drop, *config.categorical} - set(table):
-        raise InputError(
-            f"{source} has no column {name!r}. {suggestion(name, table.columns)} If the header is not the "
-            "first line, set skip_rows in [data]; if the columns were split wrongly, set separator."
-        )
-    table = table.drop(columns=list({*config.drop} - {predicted}))
+    table, header = _read_csv(config) if config.path else (_bundled(config.name), [])
+    source = config.path or config.name
+    predicted = _column(table, config.target or "target", source)
+    config = replace(config, categorical=[_column(table, name, source) for name in config.categorical])
+    table = table.drop(columns=list({_column(table, name, source) for name in config.drop} - {predicted}))
     text = [name for name in table if not pd.api.types.is_numeric_dtype(table[name])]
     for name in table:
         if (missing := table[name].isna() | table[name].isin([np.inf, -np.inf])).any():
@@ -40,9 +41,30 @@ def read_table(config: DataConfig) -> tuple[pd.DataFrame, pd.Series]:
             if name not in config.categorical:
                 _check_text(table[name], config)
     target = table.pop(predicted)
+    for name in table:
+        # pandas adds a number to a name that the header repeats.
+        renamed = name if name in header else re.sub(r"\.\d+$", "", name)
+        if renamed.casefold() == predicted.casefold() or (
+            len(table) and (table[name].to_numpy(object) == target.to_numpy(object)).all()
+        ):
+            raise InputError(
+                f"Column {name!r} repeats the target {predicted!r}, which would be predicted from itself. Remove it "
+                "from the file, or list it under drop in [data]."
+            )
     if table.empty:
         raise InputError(f"{source} has no rows, or no columns besides the target.")
     return pd.get_dummies(table, columns=[name for name in table if name in (*text, *config.categorical)]), target
+
+
+def _column(table: pd.DataFrame, name: str, source: str) -> str:
+    """The column of that name, in whatever letter case the header has it."""
+    found = [name] if name in table else [column for column in table if column.casefold() == name.casefold()]
+    if len(found) != 1:
+        raise InputError(
+            f"{source} has no column {name!r}. {suggestion(name, table.columns)} If the header is not the "
+            "first line, set skip_rows in [data]; if the columns were split wrongly, set separator."
+        )
+    return found[0]
 
 
 def _bundled(name: str) -> pd.DataFrame:
@@ -53,15 +75,20 @@ def _bundled(name: str) -> pd.DataFrame:
     return getattr(datasets, f"load_{name}")(as_frame=True).frame
 
 
-def _read_csv(config: DataConfig) -> pd.DataFrame:
+def _read_csv(config: DataConfig) -> tuple[pd.DataFrame, list[str]]:
+    """The table, and its header as written."""
+    read = partial(pd.read_csv, config.path, encoding=config.encoding, skiprows=config.skip_rows)
     try:
-        table = pd.read_csv(
-            config.path,
-            sep=config.separator or None,
-            engine="c" if config.separator else "python",
+        # A header alone cannot show the separator: its names may hold commas.
+        lines = read(sep="\x1f", header=None, nrows=SNIFFED_LINES, quoting=csv.QUOTE_NONE, dtype=str, na_filter=False)[
+            0
+        ]
+        separator = config.separator or csv.Sniffer().sniff("\n".join(lines), SEPARATORS).delimiter
+        table = read(
+            sep=separator,
             decimal=config.decimal,
-            encoding=config.encoding,
-            skiprows=config.skip_rows,
+            dtype_backend="numpy_nullable",  # so that an empty row turns no whole number into a float
+            low_memory=False,
             skipinitialspace=True,
             keep_default_na=False,  # "None" and "NA" may be categories
             na_values=[""],
@@ -81,7 +108,10 @@ def _read_csv(config: DataConfig) -> pd.DataFrame:
         table = table.reset_index(drop=True)
     # Spreadsheets leave empty rows and columns, and pandas a nameless column of row numbers.
     table = table.dropna(how="all").rename(columns=str.strip)
-    return table.loc[:, ~table.columns.str.fullmatch(r"Unnamed: \d+|")]
+    table = table.loc[:, ~table.columns.str.fullmatch(r"Unnamed: \d+|")]
+    for name in table.columns[table.columns.duplicated()]:
+        raise InputError(f"{config.path} has two columns named {name!r}. Rename or remove one.")
+    return table, [name.strip(' "') for name in lines[0].split(separator)]
 
 
 def _check_text(column: pd.Series, config: DataConfig) -> None:
