@@ -246,6 +246,11 @@ def test_any_reduction_gives_the_same_fit_and_score(loss):
     assert result.risk == pytest.approx(per_example.risk)
 
 
+def test_a_loss_without_a_second_derivative_is_named():
+    with pytest.raises(InputError, match="second derivative"):
+        fixed(lambda f, y: F.multi_margin_loss(f, y, p=2), make("softmax"), 3)
+
+
 def test_a_mean_over_broadcast_targets_is_not_taken_for_coupling():
     risks = [fixed(loss, make("ridge"))[1].risk for loss in (lambda f, y: (f - y).square().mean(), nn.MSELoss())]
     assert risks[0] == pytest.approx(risks[1])

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..errors import InputError
 from ..wrapped.layout import seeded_normal
 
 WHOLE_HESSIAN = 16  # outputs up to which one pass finds the Hessian and its diagonal, which are wanted together
@@ -185,7 +186,12 @@ class Autodiff(Family):
         with torch.enable_grad():
             at = self._leaf(outputs)
             gradient = _derivative(self.function(at, targets).sum(), at, True)
-            return [_derivative((gradient * along).sum(), at, outputs.requires_grad) for along in directions]
+            try:
+                return [_derivative((gradient * along).sum(), at, outputs.requires_grad) for along in directions]
+            except RuntimeError as error:
+                if "not implemented" not in str(error):
+                    raise
+                raise InputError(f"PyTorch has no second derivative of the loss: {error}. Write it out.") from error
 
     @staticmethod
     def _leaf(outputs: Tensor) -> Tensor:

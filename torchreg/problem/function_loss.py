@@ -20,11 +20,13 @@ Parameters = Mapping[str, Tensor]
 
 
 def called(loss: Any, parameters: Parameters | None, *arguments: Any) -> Any:
-    """With `parameters` in place of the loss's own, which otherwise follow the output's dtype and device."""
-    if parameters is None and isinstance(loss, nn.Module):
-        like = leaves(arguments)[0]
-        parameters = {name: value.to(like) for name, value in loss.named_parameters() if value.requires_grad}
-    return functional_call(loss, dict(parameters), arguments) if parameters else loss(*arguments)
+    """With `parameters` in place of the loss's own. Its other tensors follow the output's dtype and device."""
+    like, state = leaves(arguments)[0], {}
+    for name, value in (*loss.named_parameters(), *loss.named_buffers()) if isinstance(loss, nn.Module) else ():
+        if (cast := value.to(like.device, like.dtype if value.is_floating_point() else None)) is not value:
+            state[name] = cast
+    state.update(parameters or {})
+    return functional_call(loss, state, arguments) if state else loss(*arguments)
 
 
 def tiled(output: Any, rows: int) -> Any:
