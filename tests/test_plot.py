@@ -75,3 +75,11 @@ def test_a_picture_that_the_result_lacks_is_refused():
 def test_the_package_imports_neither_extra():
     code = "import sys, torchreg; print(sorted({'sklearn', 'matplotlib'} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+def test_the_row_that_matters_most_is_labelled():
+    x, y = make("ridge")
+    x[37], y[37] = 3 * x[37], 40
+    reg = wrap("ridge")
+    reg.fit((x, y))
+    assert [text.get_text() for text in plot.rows(reg.inspect((x, y)), labelled=1).texts] == ["37"]

@@ -8,6 +8,7 @@ import pytest
 import scipy.sparse
 import torch
 from helpers import brute_force_risk, make
+from likelihood_data import sample
 from sklearn import config_context
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.linear_model import LogisticRegression, PoissonRegressor, Ridge, RidgeClassifier
@@ -19,12 +20,6 @@ from torch import nn
 import torchreg
 from torchreg.sklearn import RegularizedClassifier, RegularizedRegressor
 
-WEIGHTS_ARE_NOT_REPEATS = "A row is left out whole, whereas a repeated row would be scored by its own copies."
-EXCEPTIONS = {
-    "check_sample_weight_equivalence_on_dense_data": WEIGHTS_ARE_NOT_REPEATS,
-    "check_sample_weight_equivalence_on_sparse_data": WEIGHTS_ARE_NOT_REPEATS,
-}
-
 
 def arrays(kind, *shape):
     return tuple(part.numpy() for part in make(kind, *shape))
@@ -34,7 +29,9 @@ def arrays(kind, *shape):
     "estimator", [RegularizedRegressor(), RegularizedClassifier(), RegularizedRegressor(kernel="gaussian")], ids=repr
 )
 def test_check_estimator(estimator):
-    outcomes = check_estimator(estimator, expected_failed_checks=EXCEPTIONS, on_skip=None)
+    # On that check's 15 random rows, the width's score is flat, and rounding moves the predictions by 1e-6.
+    flat = {"check_sample_weight_equivalence_on_dense_data": "a flat score"} if estimator.kernel else {}
+    outcomes = check_estimator(estimator, expected_failed_checks=flat, on_skip=None)
     assert sum(outcome["status"] == "passed" for outcome in outcomes) > 40
     check_dataframe_column_names_consistency(type(estimator).__name__, estimator)
 
@@ -161,3 +158,78 @@ def test_functional_losses_are_their_modules():
 def test_bad_settings_are_named(name, value):
     with pytest.raises(torchreg.InputError, match=name):
         RegularizedClassifier(**{name: value}).fit(*make("logistic"))
+
+
+@pytest.mark.parametrize("class_weight", [None, {0: 1, 1: 10}, "balanced"])
+def test_a_strength_is_one_over_c_under_any_weights(class_weight):
+    x, y = arrays("logistic")
+    weights = np.where(y > 0, 5.0, np.arange(80) % 3)
+    # "balanced" gives each class half of the total weight.
+    halves = {label: weights.sum() / 2 / weights[y == label].sum() for label in (0, 1)}
+    for strength in (20.0, None):
+        ours = RegularizedClassifier(strength=strength, class_weight=class_weight).fit(x, y, weights)
+        by_class = halves if class_weight == "balanced" else class_weight
+        peer = LogisticRegression(C=1 / (strength or ours.strength_), class_weight=by_class, tol=1e-10)
+        np.testing.assert_allclose(ours.predict_proba(x), peer.fit(x, y, weights).predict_proba(x), atol=1e-6)
+
+
+def test_rows_that_coincide_by_chance_stay_separate_examples():
+    rng = np.random.default_rng(0)
+    x = rng.integers(2, size=(400, 3)).astype(float)
+    assert RegularizedClassifier().fit(x, x[:, 0] + rng.logistic(size=400) > 0.5).result_.n == 400
+
+
+def test_an_exposure_is_a_fit_of_rates_weighted_by_it():
+    x, _ = arrays("poisson")
+    years = np.linspace(0.1, 30, 80)
+    claims = np.random.default_rng(0).poisson(years * np.exp(x[:, 0] / 2))
+    peer = PoissonRegressor(alpha=7 / years.sum(), tol=1e-10).fit(x, claims / years, years)
+    for features in (x, scipy.sparse.csr_array(x)):
+        ours = RegularizedRegressor("poisson", strength=7.0).fit(features, claims, exposure=years)
+        np.testing.assert_allclose(ours.predict(features), peer.predict(x), rtol=1e-6)
+    np.testing.assert_allclose(ours.predict(x, exposure=years), years * peer.predict(x), rtol=1e-6)
+    low, high = ours.inspect(x, claims, exposure=years).interval(x, exposure=years)
+    assert 0.88 < np.mean((low <= claims) & (claims <= high)) < 0.99
+    with pytest.raises(torchreg.InputError, match="exposure in row 0"):
+        ours.fit(x, claims, exposure=years - 0.1)
+    with pytest.raises(torchreg.InputError, match="needs the loss"):
+        RegularizedRegressor().fit(x, claims, exposure=years)
+
+
+@pytest.mark.parametrize("name", ["gamma", "tweedie", "negative_binomial", "gaussian"])
+def test_likelihoods_by_name_predict_the_mean(name):
+    x, y = sample(name, 2000)
+    ours = RegularizedRegressor(name).fit(x, y)
+    assert ours.predict(x) @ y / np.square(ours.predict(x)).sum() == pytest.approx(1, abs=0.1)
+    if name == "gaussian":
+        np.testing.assert_allclose(ours.predict(x[:20], return_std=True)[1], np.exp(x[:20, 2] / 2), rtol=0.15)
+
+
+def test_a_bad_row_keeps_its_number_when_others_are_dropped():
+    x, y = arrays("poisson")
+    y[37] = -1
+    with pytest.raises(torchreg.InputError, match="row 37"):
+        RegularizedRegressor("poisson").fit(x, y, np.arange(80) % 2)
+
+
+def test_ordinal_levels_keep_their_labels():
+    x, y = sample("ordinal", 400)
+    ours = RegularizedClassifier("ordinal").fit(x, 10 * y + 5)
+    np.testing.assert_allclose(ours.predict_proba(x).mean(0), np.bincount(y) / 400, atol=0.02)
+    assert list(ours.predict(np.array([[-9.0, 0, 0, 0, 0], [9, 0, 0, 0, 0]]))) == [5, 35]
+    with pytest.raises(torchreg.InputError, match="number the levels"):
+        ours.fit(x, np.array(["low", "fair", "good", "top"])[y])
+
+
+def test_inspect_gives_every_row_that_was_passed_its_refit():
+    x, y = arrays("ridge", 30)
+    rows, weights = np.r_[0:30, 0:5], np.r_[0, 1:35] % 4
+    ours = RegularizedRegressor().fit(x[rows], y[rows], weights)
+    found = ours.inspect(x[rows], y[rows], weights)
+    refits = [Ridge(ours.strength_ / 2).fit(x[rows], y[rows], weights * (rows != row)) for row in rows]
+    np.testing.assert_allclose(found.outputs, [fit.predict(x)[row] for fit, row in zip(refits, rows, strict=True)])
+    assert found.standard_error(x).shape == found.interval(x)[0].shape == (30,)
+    with pytest.raises(torchreg.InputError, match="not the exact fit"):
+        ours.inspect(x, y)
+    with pytest.raises(torchreg.InputError, match="Call fit first"):
+        RegularizedClassifier().inspect(x, y > 0)

@@ -1,5 +1,7 @@
 """Pictures of a result. Each function draws on `ax`, or on a new figure, and returns the axes."""
 
+from typing import Any
+
 import numpy as np
 from matplotlib import pyplot as plt
 from matplotlib.axes import Axes
@@ -10,8 +12,9 @@ from numpy.typing import ArrayLike
 from .errors import InputError
 from .result import Result
 from .stopping.descent import Stopping
+from .tensors import as_tensor
 
-__all__ = ["risk", "strengths", "task_matrix", "terms"]
+__all__ = ["risk", "rows", "strengths", "task_matrix", "terms"]
 
 MOST_LABELS = 40
 SHOWN_ERRORS = 8  # how far above its minimum the risk stays in view, in standard errors
@@ -109,6 +112,24 @@ def task_matrix(result: Result, names: ArrayLike | None = None, ax: Axes | None 
         else:
             axis.set_major_locator(MaxNLocator(integer=True))
             axis.set_label_text("task")
+    return ax
+
+
+def rows(inspection: Any, labelled: int = 8, ax: Axes | None = None) -> Axes:
+    """Each training row's left-out loss against its leverage, from what `inspect` returns.
+
+    The rows that matter most are both surprising and pull hard on the fit. So many are labelled with their numbers.
+    """
+    if not hasattr(inspection, "losses"):
+        raise InputError(f"Plot what inspect returns, not a {type(inspection).__name__}.")
+    losses, leverage = (as_tensor(values).numpy(force=True) for values in (inspection.losses, inspection.leverage))
+    most = np.argsort((losses.min() - losses) * leverage)[:labelled]  # as in Cook's distance
+    ax = _axes(ax)
+    ax.plot(leverage, losses, "C0.", alpha=0.4)
+    ax.plot(leverage[most], losses[most], "C3o")
+    for row in most:
+        ax.annotate(str(row), (leverage[row], losses[row]), xytext=(4, 4), textcoords="offset points")
+    ax.set(xlabel="leverage", ylabel="left-out loss")
     return ax
 
 
