@@ -69,6 +69,8 @@ class Gamma(Tweedie):
 class NegativeBinomial(_OfLogMean):
     """Counts with the variance mean + mean^2 / theta. `theta` is learned with the model, unless it is given."""
 
+    one_minimum = True
+
     def __init__(self, theta: float | None = None, reduction: str = "mean") -> None:
         super().__init__(reduction)
         start = 0.0 if theta is None else math.log(checked("theta", theta))
@@ -94,6 +96,8 @@ class Ordinal(Pointwise):
 
     The cuts are learned with the model.
     """
+
+    one_minimum = True
 
     def __init__(self, levels: int, reduction: str = "mean") -> None:
         super().__init__(reduction)

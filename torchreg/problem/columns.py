@@ -22,7 +22,7 @@ class OfColumns:
         copies = [value.reshape(1, -1).expand(len(outputs), -1) for value in self._like.values()]
         self.sample = torch.cat([outputs, *copies], 1) if copies else outputs
         self.width, self.constants = outputs.shape[1], self.sample.shape[1] - outputs.shape[1]
-        self._apart = RowByRow(partial(of_one_row, loss.mean))
+        self._apart = RowByRow(partial(of_one_row, loss.mean, copies=2 if loss.own else 1))
 
     def __call__(self, outputs: Tensor, targets: Any) -> Tensor:
         """One value per example."""

@@ -50,6 +50,7 @@ class DataShapedLoss(nn.Module):
     """A loss that reads the targets before a fit. What it learns lies in buffers, which the wrapper saves."""
 
     couples = False  # whether an example's value depends on the other examples
+    one_minimum = False  # True promises it, of a loss whose outputs or parameters interact
 
     def adapt(self, examples: Examples) -> None:
         """Check the targets as a whole, and take settings from them."""

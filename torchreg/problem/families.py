@@ -21,6 +21,7 @@ class Family:
 
     separable = True
     couples = False  # whether an example's value depends on the other examples
+    one_minimum = True  # whether an affine model's fit can be taken to end at the same place from any start
     constants = 0  # how many of the last outputs are the loss's own parameters
 
     def values(self, outputs: Tensor, targets: Any) -> Tensor:
@@ -152,6 +153,7 @@ class Autodiff(Family):
             first, second = (seeded_normal(outputs.shape, seed, outputs.device) for seed in (0, 1))
             along_first, along_second = self.products(outputs, targets, [first, second])
             self.separable = torch.allclose(along_first * second, along_second * first, rtol=1e-7, atol=0)
+        self.one_minimum = self.separable
 
     def values(self, outputs: Tensor, targets: Any) -> Tensor:
         if outputs.ndim == 3:

@@ -35,9 +35,11 @@ def tiled(output: Any, rows: int) -> Any:
     return output if len(first) == rows else take_rows(output, torch.arange(rows, device=first.device) % len(first))
 
 
-def of_one_row(mean: Callable[..., Tensor], output: Any, target: Any, parameters: Parameters | None = None) -> Tensor:
-    """The loss is shown two copies of the row, since it may squeeze a lone one away."""
-    return mean(*map_arrays(lambda part: part.expand(2, *part.shape), (output, target)), parameters)
+def of_one_row(
+    mean: Callable[..., Tensor], output: Any, target: Any, parameters: Parameters | None = None, copies: int = 2
+) -> Tensor:
+    """The user's loss is shown two copies of the row, since it may squeeze a lone one away."""
+    return mean(*map_arrays(lambda part: part.expand(copies, *part.shape), (output, target)), parameters)
 
 
 class RowByRow:
