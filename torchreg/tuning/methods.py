@@ -105,6 +105,9 @@ def _outcome(request: FitRequest, loop: Loop[Trial], found: Found[Trial]) -> Out
         raise FitError("The fit diverged: its estimated risk is not finite at any strength. Rescale the inputs.")
     assert isinstance(loop.estimator, ExactEstimator)
     trial = loop.estimator.at_full_size(found.estimate)
+    # The rows' scores share one fit, and the test loss of that fit varies too. Each adds half of this variance.
+    shared = abs(trial.risk - trial.training_loss) * trial.dispersion / loop.estimator.start.problem.n
+    trial = replace(trial, risk_error=math.sqrt(trial.risk_error**2 + shared))
     curve = tuple(point._replace(risk=point.risk + (trial.risk - found.estimate.risk)) for point in found.curve)
     return loop.outcome(Found(trial, found.status, curve), request.method)
 

@@ -9,7 +9,9 @@ from .line import Precision
 from .scan import BELOW, Scan
 
 INTERPOLATES = 1e-3  # the training loss, as a share of the risk
+TIED = 0.25  # standard errors
 OVERFIT = 0.2  # the optimism, as a share of the noise
+RESOLVED = 1e-16  # the same share for a single row, which is (1 - leverage)^2
 UNSCANNED = 3.0  # so far below its best fit, a scan with a frozen curvature says little
 
 
@@ -17,7 +19,7 @@ class ScaleSearch:
     def __init__(self, first: Trial, fit: Callable[[float, Trial], Trial], precision: Precision) -> None:
         """`fit` takes a factor on the first strengths, and a trial to start from."""
         self._fit, self.precision = fit, precision
-        self.best = self._latest = first
+        self.best = self._latest = self._first = first
         self._best_at = self._latest_at = 0.0
         self.seen = {0.0: first.risk}
         self.points = [(0.0, first.risk, first.risk_error)]  # fitted or predicted, for the result's curve
@@ -35,13 +37,26 @@ class ScaleSearch:
         """Try ever weaker strengths. Returns whether one of them is clearly the best so far."""
         before = self.best.risk
         for position in positions:
-            if 0 <= self._latest.training_loss < INTERPOLATES * self._latest.risk:
-                break  # nothing is left to fit, and further on the score is rounding error
+            if _interpolates(self._latest):
+                break
             if position < self._best_at and self.evaluate(position) > self.best.risk + 2 * self.best.risk_error:
                 trial = self._latest
                 if trial.risk - trial.training_loss > OVERFIT * min(trial.dispersion, abs(trial.risk)):
                     break  # a weaker penalty only frees more
         return self.best.risk < before - self.precision.gain
+
+    def retreat(self) -> bool:
+        """For classes, go back to a far stronger penalty that scores about as well. Returns whether there is one.
+
+        Where a rare feature separates its few rows, ever larger weights lower the score a little, and raise the
+        price of a mistake that is too rare to have been seen without bound.
+        """
+        allowed = self.best.risk + min(self.precision.enough, TIED * self.best.risk_error)
+        rivals = [at for at, risk in self.seen.items() if at > self._best_at + UNSCANNED and risk <= allowed]
+        if rivals and self._best_at < -UNSCANNED:
+            self.best = self._fit(math.exp(min(max(rivals), 0)), self._first)
+            return True
+        return False
 
     def follow(self, found: Scan, exact: bool, costly: bool, spread: Iterable[float]) -> Status | None:
         """Fit where a scan predicts the best score. Returns the status if that settles it."""
@@ -62,3 +77,11 @@ class ScaleSearch:
             self.points += [point for point in found.points if abs(point[0] - found.best) < UNSCANNED]
             return Status.CONVERGED
         return None
+
+
+def _interpolates(trial: Trial) -> bool:
+    """Whether all the rows, or some, are fitted so closely that a weaker penalty's score would be rounding error."""
+    values = trial.point.values
+    return 0 <= trial.training_loss < INTERPOLATES * trial.risk or bool(
+        (values.abs() < RESOLVED * (trial.left_out.values - values)).any()
+    )

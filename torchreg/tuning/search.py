@@ -2,26 +2,22 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from ..problem.designs import HeadDesign
 from ..problem.families import Logistic, Softmax
-from ..regularizers.base import Posterior
 from ..regularizers.penalties import Strengths
 from ..result import CurvePoint, Status
 from .descent import descend
 from .estimators import ExactEstimator, Trial
 from .line import LONGEST_STEP, Precision, minimise
 from .loop import Found, Loop
+from .relative_sizes import between, reshape, verdict
 from .scale_search import ScaleSearch
 from .scan import BELOW, WIDEST, scan
 
-MOST_RESHAPES, RESHAPED = 15, 0.03  # steps, and the change in the fit (in standard errors) that ends them
-DAMPING = 0.7  # all groups move at once, and correlated ones would overshoot
-POOLED_ROWS = 5  # each output's own noise level starts from so many rows of the common one
 MOST_LABEL_NOISE = 2.0
 MOST_DESCENTS, LEAP = 4, 4.0
 JOINT_GAIN = 0.05  # nats
@@ -40,9 +36,7 @@ def minimise_risk(loop: Loop[Trial], strengths: Strengths, spread: list[float] |
         trial = loop.step(strengths, None) if is_scaled else search.scale(strengths, spread=spread)[0]
         trial, status = search.scale((trial := search.joint(trial)).strengths, trial, None)
     if penalties.has_relative_sizes:
-        if status is not Status.CONVERGED:  # at either end the evidence says nothing about relative sizes
-            trial = loop.step(strengths, trial)
-        trial, status = search.scale(*search.reshape(trial))
+        trial, status = search.relative_sizes(trial, status, strengths)
     # With constant features, say, every strength gives the same fit.
     risks = [point.risk for point in search.curve]
     is_idle = len(risks) > 1 and max(risks) - min(risks) <= 1e-12 * abs(trial.risk) and trial.point.problem.map.affine
@@ -81,26 +75,31 @@ class Search:
             lowest = min(spread or [0]) - WIDEST - (0 if exact else BELOW)  # a rough scan may end above the dip
             bounds = (lowest, math.log(first.point.problem.n) + WIDEST)
             status = minimise(along.evaluate, along.seen, SCANNED_STEP if found else NEAR_STEP, bounds, along.precision)
+        if along.retreat():
+            status = Status.AT_ZERO
         size = float(self.penalties.items[0].summary(strengths[0]))
         curve = {at: CurvePoint(size * math.exp(at), *rest) for at, *rest in reversed(along.points)}
         self.curve = sorted(point for point in curve.values() if math.isfinite(point.risk))
         return along.best, status
 
-    def reshape(self, trial: Trial) -> tuple[Strengths, Trial]:
-        """Let each penalty set the relative sizes of its strengths, refitting in between. Gives the last fit too."""
-        for _ in range(MOST_RESHAPES):
-            posterior = _posterior(trial)
-            strengths = [
-                _damped(strength, item.reshaped(strength, posterior))
-                for item, strength in self.penalties.paired(trial.strengths)
-            ]
-            before, trial = trial, self.evaluate(strengths, trial)
-            moved = (trial.point.outputs - before.point.outputs).square() * trial.point.curvature / trial.dispersion
-            freedom = (trial.risk - trial.training_loss) * trial.point.problem.n / trial.dispersion
-            if not moved.sum() > RESHAPED**2 * max(freedom, 1):
-                break
-        posterior = _posterior(trial)
-        return [item.refined(strength, posterior) for item, strength in self.penalties.paired(trial.strengths)], trial
+    def relative_sizes(self, simple: Trial, status: Status, start: Strengths) -> tuple[Trial, Status]:
+        """Many strengths, unless one does as well."""
+        curve, size = self.curve, self.penalties.items[0].summary
+        # At either end the evidence says nothing about relative sizes.
+        origin = simple if status is Status.CONVERGED else self.evaluate(start, simple)
+        shape, near = reshape(origin, self.penalties, self.evaluate)
+        rich, rich_status = self.scale(shape, near)
+        factor = float(size(rich.strengths[0]) / size(shape[0]))
+        share, least, error = verdict(simple, rich, factor, origin.strengths, self.estimator)
+        if not share:
+            self.curve = curve
+            return simple, status
+        if share < 1:
+            rich, rich_status = self.scale(between(origin.strengths, rich.strengths, share), rich)
+        flattery = max(least - rich.risk, 0)
+        self.curve = [point._replace(risk=point.risk + flattery) for point in self.curve]
+        error = math.hypot(rich.risk_error, min(error, flattery))
+        return replace(rich, risk=rich.risk + flattery, risk_error=error), rich_status
 
     def joint(self, trial: Trial) -> Trial:
         """The scales of a dict's regularizers, jointly, by the score's gradient.
@@ -164,24 +163,3 @@ class Search:
         if self.estimator.costly:
             return Precision(0.15, 3e-4 * noise, 1e-4 * noise, enough)
         return Precision(0.005, 1e-13 * noise, 1e-5 * noise / n, enough)
-
-
-def _damped(old: Tensor, new: Tensor) -> Tensor:
-    return new if new.ndim == 2 else old ** (1 - DAMPING) * new**DAMPING
-
-
-def _posterior(trial: Trial) -> Posterior:
-    point = trial.point
-    by_parameter = torch.full_like(point.theta, trial.dispersion)
-    family = point.problem.losses.family
-    if (
-        point.problem.map.affine
-        and isinstance(point.design, HeadDesign)
-        and family.separable
-        and not isinstance(family, Logistic)
-    ):
-        slopes, curvatures = map(point.design.row_sums, trial.noise)
-        rows = point.design.row_sums((trial.noise[1] > 0).double())
-        own = (slopes / curvatures / trial.dispersion).nan_to_num(1.0).clamp(min=1e-12)
-        by_parameter[point.design.index] *= (own ** (rows / (rows + POOLED_ROWS)))[:, None]
-    return Posterior(point.theta, by_parameter, trial.curvature.variances, trial.curvature.covariance_sum)

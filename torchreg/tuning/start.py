@@ -52,6 +52,8 @@ def starting_strengths(start: Point, penalties: Penalties) -> tuple[list[Tensor]
         strengths.append(ratio.mean() * item.unit())
         ratios.append(ratio / ratio.mean())
     # Features of very different scales give the score one dip for each scale.
-    lowest = math.log(max(float(torch.cat(ratios).min()), 1e-24))
+    # A constant feature is left with rounding error once it is centred, and that is no scale.
+    relative = torch.cat(ratios)
+    lowest = math.log(float(relative.where(relative > ROUND_OFF**2, 1).min()))
     probes = math.ceil(-lowest / PROBE_GAP) if -lowest >= PROBE_GAP else 0
     return strengths, [-PROBE_GAP * (step + 1) for step in range(probes)]
