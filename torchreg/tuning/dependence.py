@@ -34,11 +34,12 @@ def dependence(trial: Trial) -> Dependence | None:
     """None if the rows look independent, or if the user has said which are not."""
     if trial.point.problem.groups is not None:
         return None
-    return _repeats(trial) or _time_order(trial)
+    outputs = trial.first_output().cpu().numpy()  # NumPy's calls cost a small fit less
+    return _repeats(trial, np.sort(outputs)) or _time_order(trial, outputs)
 
 
-def _repeats(trial: Trial) -> Dependence | None:
-    outputs = np.sort(trial.first_output().cpu().numpy())
+def _repeats(trial: Trial, outputs: np.ndarray) -> Dependence | None:
+    """`outputs` are sorted."""
     gaps, n, tie = outputs[1:] - outputs[:-1], len(outputs), SAME / 10 * (outputs[-1] - outputs[0])
     # Copies have the same output. Chance gives as many gaps under `tie` as between that and its double.
     if not _matter((2 * np.count_nonzero(gaps <= tie) - np.count_nonzero(gaps <= 2 * tie)) / n, trial):
@@ -77,14 +78,17 @@ def _are_by_chance(point: Point, direction: Tensor, groups: Tensor, targets: Ten
     return merged / 4 >= least
 
 
-def _time_order(trial: Trial) -> Dependence | None:
+def _time_order(trial: Trial, outputs: np.ndarray) -> Dependence | None:
     """Neighbours must resemble each other in their targets, and in their features more than rows two apart do.
 
     Rows that are only sorted are in no order within a class or a task, so they fail the second test.
     """
-    point, n = trial.point, trial.point.problem.n
+    n, steps = len(outputs), [np.abs(outputs[lag:] - outputs[:-lag]).sum() for lag in (1, 2)]
+    if n < 4 * BLOCKS or steps[1] ** 2 <= (1 + LEAST_MEMORY / 2) * steps[0] ** 2:
+        return None
+    point = trial.point
     targets = next(iter(leaves(point.problem.losses.targets)), None)
-    if targets is None or n < 4 * BLOCKS or not _are_correlated(targets) or _is_sorted(targets):
+    if targets is None or not _are_correlated(targets) or _is_sorted(targets):
         return None
     columns = _varying_columns(point)
     near, far = (_typical((columns[lag:] - columns[:-lag]).abs()) for lag in (1, 2))
@@ -102,7 +106,7 @@ def _time_order(trial: Trial) -> Dependence | None:
 
 
 def _are_correlated(values: Tensor) -> bool:
-    """Whether neighbouring rows are, by three standard errors. In NumPy, whose calls cost a small fit less."""
+    """Whether neighbouring rows are, by three standard errors."""
     rows = values.reshape(len(values), -1)[:, :COLUMNS].double().cpu().numpy()
     rows = rows - rows.mean(0)
     return bool(np.vdot(rows[1:], rows[:-1]) > 3 / math.sqrt(len(rows)) * np.vdot(rows, rows))

@@ -2,20 +2,23 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from ..curvature.base import Curvature, Form, Purpose, Reused
+from ..curvature.leave_out import scalar_shifts
 from ..newton import Fit, confirmed, outruns_float32, refit
+from ..problem.designs import SharedDesign
 from ..problem.problem import Point
 from ..regularizers.penalties import Penalties, Strengths
 from ..regularizers.terms import PenaltyTerm
 from ..result import Terms
 from .loop import Estimate, Estimator, FinalFit, Found, Loop
 
+CENTRED = 1e-4  # of the squared sum that independent rows would have
 NUDGE, COSTLY_NUDGE = 1e-3, 0.02  # in log strength, for the score's slope; costly products may be float32
 
 
@@ -29,6 +32,10 @@ class Trial(Estimate):
     converged: bool
     scored: Tensor | None = None  # the rows that were held out, if not all
     fold_fits: tuple[Point, ...] = ()
+    flattery: float = 0.0  # added to the score, for strengths whose relative sizes were set on the same rows
+
+    def raised(self, flattery: float) -> "Trial":
+        return replace(self, risk=self.risk + flattery, flattery=flattery) if flattery else self
 
     def first_output(self) -> Tensor:
         """(n,), of the fit."""
@@ -71,6 +78,7 @@ class ExactEstimator(Estimator[Trial]):
 
     start: Point
     costly: bool
+    cheap = False  # whether a few fits more, only to draw the curve, would go unnoticed
 
     def slope(self, trial: Trial, entry: int) -> float:
         """Of the score, in the log strength of one regularizer."""
@@ -100,25 +108,36 @@ def one_scaled(penalties: Penalties, trial: Trial, entry: int, factor: float, ot
     return penalties.scaled(trial.strengths, [factor if at == entry else others for at in range(penalties.entries)])
 
 
+def is_centred(start: Point, penalties: Penalties) -> bool:
+    """Whether wide features sum to zero over the rows, with no intercept. Each row is then minus the others' sum."""
+    design, problem = start.design if start.problem.map.affine else None, start.problem
+    if not isinstance(design, SharedDesign) or 4 * design.features.columns < problem.n or not penalties.mask().all():
+        return False
+    ones = torch.ones_like(start.outputs[:, :1])
+    sums, squares = design.features.transposed_times(ones), design.features.squares(ones)
+    return problem.groups is None and bool(sums.square().sum() < CENTRED * squares.sum())
+
+
 class LeaveOneOut(ExactEstimator):
     """mean_i loss(f_i + shift_i): exact leave-one-out for least squares with a quadratic penalty."""
 
     def __init__(self, start: Point, penalties: Penalties, form: Form) -> None:
         self.start, self.penalties, self.form, self.costly = start, penalties, form, form.costly
-        self.fitter = form.fitter
+        self.fitter, self.cheap = form.fitter, not form.costly and start.problem.map.affine
+        self.centred = is_centred(start, penalties)
         form.begin()
         self.nudge = COSTLY_NUDGE if form.costly else NUDGE
         self.name = f"one-step leave-one-{'out' if start.problem.groups is None else 'group-out'}"
 
     def __call__(self, strengths: Strengths, near: Trial | None, scan: bool = False) -> Trial:
         term = self.penalties.term(strengths)
-        point = near.point if near else self.start
+        point, scan = near.point if near else self.start, scan and not self.centred
         if scan and point.problem.is_least_squares:  # the scan's eigenbasis then serves the fit too
             self.form(point, term, Purpose.SCAN)
         fit = refit(point, term, self.form)
         point, converged = confirmed(fit, term, self.form) if self.costly and outruns_float32(fit.point) else fit
         curvature = self.form(point, term, Purpose.SCAN if scan else Purpose.SCORE)
-        left_out = point.shifted(curvature.shifts())
+        left_out = self._left_out(point, curvature)
         risk, error, training_loss = summarise(left_out.values, point.values.mean(), point.problem.groups)
         self._latest = curvature
         return Trial(strengths, risk, error, training_loss, point, curvature, left_out, converged)
@@ -144,6 +163,14 @@ class LeaveOneOut(ExactEstimator):
         term = self.penalties.term(trial.strengths)
         return confirmed(Fit(trial.point, trial.converged), term, Reused(trial.curvature))
 
+    def _left_out(self, point: Point, curvature: Curvature) -> Point:
+        shifts = curvature.shifts()
+        if self.centred:  # the centring was an intercept's fit, in which the row has a share that must leave too
+            slopes, bends = point.gradient, point.curvature
+            leverage = (shifts / (slopes + shifts * bends)).nan_to_num(0) + 1 / bends.sum(0)
+            shifts = scalar_shifts(leverage, slopes - bends * slopes.sum(0) / bends.sum(0), bends)
+        return point.shifted(shifts)
+
     def _nudged(self, trial: Trial, moving: PenaltyTerm) -> Point:
         return trial.point.stepped(-self.nudge * trial.curvature.solve(moving.gradient(trial.point.theta)))
 
@@ -154,7 +181,7 @@ class LeaveOneOut(ExactEstimator):
         return self._score(trial.point, self.penalties.term(trial.strengths))
 
     def _score(self, point: Point, term: PenaltyTerm) -> Tensor:
-        return point.shifted(self.form(point, term, Purpose.SCORE).shifts()).values.mean()
+        return self._left_out(point, self.form(point, term, Purpose.SCORE)).values.mean()
 
 
 class _WithLeavingOf(PenaltyTerm):

@@ -12,6 +12,7 @@ from ..regularizers.penalties import Strengths
 from ..result import Status
 from .candidates import Candidate, comparison, ranked
 from .check import one_step_holds
+from .curve import Curve, reaches
 from .dependence import dependence
 from .estimators import ExactEstimator, LeaveOneOut, Searcher, Trial
 from .loop import Found, Loop, Outcome, Plan
@@ -103,13 +104,27 @@ def _verified(
 def _outcome(request: FitRequest, loop: Loop[Trial], found: Found[Trial]) -> Outcome:
     if not math.isfinite(found.estimate.risk):
         raise FitError("The fit diverged: its estimated risk is not finite at any strength. Rescale the inputs.")
-    assert isinstance(loop.estimator, ExactEstimator)
-    trial = loop.estimator.at_full_size(found.estimate)
-    # The rows' scores share one fit, and the test loss of that fit varies too. Each adds half of this variance.
-    shared = abs(trial.risk - trial.training_loss) * trial.dispersion / loop.estimator.start.problem.n
-    trial = replace(trial, risk_error=math.sqrt(trial.risk_error**2 + shared))
-    curve = tuple(point._replace(risk=point.risk + (trial.risk - found.estimate.risk)) for point in found.curve)
-    return loop.outcome(Found(trial, found.status, curve), request.method)
+    estimator = loop.estimator
+    assert isinstance(estimator, ExactEstimator)
+    error = _error(found.estimate)
+    if found.curve and request.rule != "minimum":
+        curve = Curve(loop, found)
+        curve.widened(error)
+        found = curve.one_standard_error()
+        error = _error(found.estimate)
+    elif found.curve and estimator.cheap and request.guess is None and not reaches(found, error):
+        found = Curve(loop, found).widened(error)  # not for a guess, which comes from an outer search
+    scored, points = found.estimate, found.curve
+    trial = estimator.at_full_size(replace(scored, risk_error=error))
+    if trial.risk != scored.risk:
+        points = tuple(point._replace(risk=point.risk + trial.risk - scored.risk) for point in points)
+    return loop.outcome(Found(trial, found.status, points), request.method)
+
+
+def _error(trial: Trial) -> float:
+    """The rows' scores share one fit, and the test loss of that fit varies too. Each adds half of `shared`."""
+    shared = abs(trial.risk - trial.training_loss) * trial.dispersion / trial.point.problem.n
+    return math.sqrt(trial.risk_error**2 + shared)
 
 
 def _holds(trial: Trial, estimator: ExactEstimator, searched: bool = True) -> bool:

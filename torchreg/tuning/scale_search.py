@@ -2,6 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterable
+from itertools import takewhile
+
+import numpy as np
 
 from ..result import Status
 from .estimators import Trial
@@ -58,6 +61,16 @@ class ScaleSearch:
             return True
         return False
 
+    def add_predictions(self, found: Scan | None) -> None:
+        """Continue the curve on both sides of the fits with a scan's scores, where they say what the fits say."""
+        if found is None or len(self.points) > len(self.seen) or not found.points:
+            return
+        positions, scores, _ = zip(*found.points, strict=True)
+        for side, edge in ((-1, min(self.seen)), (1, max(self.seen))):
+            offset = self.seen[edge] - float(np.interp(edge, positions, scores))
+            beyond = [(at, score + offset, error) for at, score, error in found.points if side * (at - edge) > 0.1]
+            self.points += takewhile(lambda point: point[1] >= self.best.risk, beyond[::side])
+
     def follow(self, found: Scan, exact: bool, costly: bool, spread: Iterable[float]) -> Status | None:
         """Fit where a scan predicts the best score. Returns the status if that settles it."""
         if abs(found.best) > 1e-6:
@@ -74,7 +87,6 @@ class ScaleSearch:
             ends = dict(zip(found.bounds, (Status.AT_ZERO, Status.AT_INFINITY), strict=True))
             return ends.get(found.best, Status.CONVERGED)
         if costly and miss <= gain and found.best not in found.bounds:
-            self.points += [point for point in found.points if abs(point[0] - found.best) < UNSCANNED]
             return Status.CONVERGED
         return None
 

@@ -77,6 +77,7 @@ class Search:
             status = minimise(along.evaluate, along.seen, SCANNED_STEP if found else NEAR_STEP, bounds, along.precision)
         if along.retreat():
             status = Status.AT_ZERO
+        along.add_predictions(found)
         size = float(self.penalties.items[0].summary(strengths[0]))
         curve = {at: CurvePoint(size * math.exp(at), *rest) for at, *rest in reversed(along.points)}
         self.curve = sorted(point for point in curve.values() if math.isfinite(point.risk))
@@ -99,7 +100,7 @@ class Search:
         flattery = max(least - rich.risk, 0)
         self.curve = [point._replace(risk=point.risk + flattery) for point in self.curve]
         error = math.hypot(rich.risk_error, min(error, flattery))
-        return replace(rich, risk=rich.risk + flattery, risk_error=error), rich_status
+        return replace(rich.raised(flattery), risk_error=error), rich_status
 
     def joint(self, trial: Trial) -> Trial:
         """The scales of a dict's regularizers, jointly, by the score's gradient.
@@ -162,4 +163,4 @@ class Search:
         enough = float(blind.mean()) / n if classifies else -math.inf
         if self.estimator.costly:
             return Precision(0.15, 3e-4 * noise, 1e-4 * noise, enough)
-        return Precision(0.005, 1e-13 * noise, 1e-5 * noise / n, enough)
+        return Precision(0.05, 1e-4 * noise / n, 1e-5 * noise / n, enough)
