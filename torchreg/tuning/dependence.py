@@ -18,7 +18,7 @@ from .estimators import Trial
 
 SAME = 1e-5  # of a projection's spread; products may be float32, and round differently from row to row
 HIDDEN_ERRORS = 0.25  # copies that hide less than so many standard errors are ignored
-CHANCE = 0.125  # see `_are_by_chance`
+CHANCE = 0.25  # near matches of the repeated rows, as a share of the exact ones, that speak for chance
 COLUMNS = 32  # features whose order is examined
 LEAST_MEMORY = 0.15  # correlation of neighbours; two such factors hide 5% of the optimism
 SMOOTH = 2.0  # a random walk's memory is 1, and that of points along a smooth curve 3
@@ -62,20 +62,21 @@ def _matter(share: float, trial: Trial) -> bool:
 
 
 def _are_by_chance(point: Point, direction: Tensor, groups: Tensor, targets: Tensor) -> bool:
-    """Where whole rows coincide by chance, distinct rows often share their target, and often share most inputs."""
-    n, distinct = len(groups), int(groups.max()) + 1
-    one_each = groups.argsort()[groups.bincount().cumsum(0) - 1]
-    least = CHANCE * (1 - distinct / n) * distinct
-    if distinct - len(targets[one_each].unique()) < least:
+    """A row that recurs by chance is a likely one, so other rows share its target, and others most of its inputs."""
+    sizes = groups.bincount()
+    one_each, copies = groups.argsort()[sizes.cumsum(0) - 1], (sizes - 1).double()
+
+    def shared(ids: Tensor) -> float:
+        return float(copies @ (ids.bincount()[ids] > 1).double() / copies.sum())
+
+    least = CHANCE * float(copies.sum()) / len(groups)
+    if shared(targets[one_each]) < least:
         return False
     columns = torch.arange(len(direction), device=direction.device)
     if isinstance(point.design, HeadDesign):  # the same features are dropped for every output
         columns[point.design.index] = columns[: point.design.index.shape[1]].clone()
-    merged = 0
-    for quarter in range(4):
-        partial = _projected(point, direction * (columns % 4 != quarter)[:, None])[one_each]
-        merged += distinct - int(_ids(partial, torch.zeros_like(one_each)).max()) - 1
-    return merged / 4 >= least
+    parts = (_projected(point, direction * (columns % 4 != quarter)[:, None])[one_each] for quarter in range(4))
+    return sum(shared(_ids(part, torch.zeros_like(one_each))) for part in parts) / 4 >= least
 
 
 def _time_order(trial: Trial, outputs: np.ndarray) -> Dependence | None:
@@ -91,11 +92,19 @@ def _time_order(trial: Trial, outputs: np.ndarray) -> Dependence | None:
     if targets is None or not _are_correlated(targets) or _is_sorted(targets):
         return None
     columns = _varying_columns(point)
-    near, far = (_typical((columns[lag:] - columns[:-lag]).abs()) for lag in (1, 2))
+    tasks = (
+        point.design.owner[point.design.slot // point.design.page]
+        if isinstance(point.design, TaskDesign)
+        else columns.new_zeros(n)
+    )
+    near, far = (
+        _typical((columns[lag:] - columns[:-lag]).abs() * (tasks[lag:] == tasks[:-lag])[:, None]) for lag in (1, 2)
+    )
     memories = ((far / near).square() - 1).nan_to_num(0).sort().values  # an AR(1) series gives its correlation
     memories = memories[: max(len(memories) - 1, 1)]  # the rows may be sorted by one feature
-    if not _are_correlated(trial.slopes()):  # then smooth features are only a function of a sorted one
-        memories = memories.where(memories.median() < SMOOTH, 0)
+    # Smooth features are only functions of a sorted one, unless many of them still leave correlated residuals.
+    if memories.median() > SMOOTH and (len(memories) < COLUMNS / 4 or not _are_correlated(trial.slopes())):
+        return None
     memory = float(memories.clamp(max=1).mean())
     if not memory > max(LEAST_MEMORY, 6 / math.sqrt(n * len(memories))):  # 2.5 standard errors
         return None

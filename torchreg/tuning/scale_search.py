@@ -11,7 +11,7 @@ from .estimators import Trial
 from .line import Precision
 from .scan import BELOW, Scan
 
-INTERPOLATES = 1e-3  # the training loss, as a share of the risk
+INTERPOLATES = 0.03  # the training loss, as a share of the risk
 TIED = 0.25  # standard errors
 OVERFIT = 0.2  # the optimism, as a share of the noise
 RESOLVED = 1e-16  # the same share for a single row, which is (1 - leverage)^2

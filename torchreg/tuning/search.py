@@ -163,4 +163,4 @@ class Search:
         enough = float(blind.mean()) / n if classifies else -math.inf
         if self.estimator.costly:
             return Precision(0.15, 3e-4 * noise, 1e-4 * noise, enough)
-        return Precision(0.05, 1e-4 * noise / n, 1e-5 * noise / n, enough)
+        return Precision(0.005, 1e-13 * noise, 1e-5 * noise / n, enough)
