@@ -84,6 +84,7 @@ def objective_gradient(reg, *batch):
 
 def only_forms(monkeypatch, wanted):
     """Let the plan choose only among the curvature forms that `wanted` accepts."""
+    monkeypatch.setattr("torchreg.tuning.ridge.Ridge.offers", lambda *given: ())
     offered = choose.offered_forms
 
     def chosen(*problem):

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from torchreg import L2, Regularized, Status, TaskAffinity, plan
 from torchreg.cost import Cost
-from torchreg.curvature import outputs
+from torchreg.curvature import precision
 from torchreg.curvature.coupled import CoupledForm
 from torchreg.curvature.outputs import OutputsForm
 from torchreg.curvature.tasks import TasksForm
@@ -173,7 +173,7 @@ def test_float32_products_and_a_reused_basis_give_the_float64_answer(kind, n, d,
     fast = wrap(kind, d, dtype=dtype)
     result = fast.fit(data)
     for threshold in ("FAST_FROM", "FAST_QUADRATIC_FROM"):
-        monkeypatch.setattr(outputs, threshold, np.inf)
+        monkeypatch.setattr(precision, threshold, np.inf)
     exact = wrap(kind, d, strength=result.strength)
     assert exact.fit(data, method="fixed").risk == pytest.approx(result.risk, rel=5e-5)
     torch.testing.assert_close(flat(fast).double(), flat(exact), rtol=0, atol=1e-4)

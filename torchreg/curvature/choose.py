@@ -16,10 +16,15 @@ FORMS: tuple[type[Form], ...] = (CoupledForm, OutputsForm, TasksForm, GaussNewto
 OUTPUT_COPIES, PARAMETER_COPIES = 12, 40
 
 
+def search_bytes(point: Point) -> int:
+    """Of the arrays of a search by refits, beside its form."""
+    return 8 * (OUTPUT_COPIES * point.outputs.numel() + PARAMETER_COPIES * len(point.theta))
+
+
 def offered_forms(point: Point, term: PenaltyTerm, limit: int) -> list[Form]:
     """Those that fit into what the features and a search's own arrays leave of `limit`."""
     outputs, size = point.outputs.numel(), len(point.theta)
-    working = 8 * (OUTPUT_COPIES * outputs + PARAMETER_COPIES * size)
+    working = search_bytes(point)
     require_floor(working, limit, f"A fit of {outputs:,} outputs in all and {size:,} parameters")
     room = limit - working if working > LEAST_REFUSED else limit
     return [form for kind in FORMS for form in kind.offers(point, term, limit) if form.cost.bytes <= room]

@@ -5,19 +5,18 @@ With S = diag(w)^1/2, G = X P^-1 X^T over the penalised columns, and F the unpen
     B = Id + S G S        M = B^-1 - B^-1 F (F^T B^-1 F)^-1 F^T B^-1        S X A^-1 X^T S = Id - M
 """
 
-from collections.abc import Iterator
-from functools import cached_property
+from functools import reduce
 
 import torch
 from torch import Tensor
 
-from ..problem.features import Features
+from ..problem.features import Features, chunk_rows
 from .base import Purpose
-from .block import Block, multiple_of, span_of
-from .factor import FAST_PIVOT, Factor
+from .block import Block, multiple_of
+from .factor import Factor
+from .precision import LEAST_SHARE, Precision
+from .spectrum import LEAST_WEIGHT, Basis, Spectrum, reciprocal, row_scales
 
-LEAST_WEIGHT = 1e-10  # of the largest; leverage is divided by w
-FAST_LOAD = 1e6  # tr S G S; a solve is a difference that loses this factor, and float32 has seven digits
 LIGHT_SHARE, LIGHT_LOAD = 0.01, 0.1  # bounds on the rows left out: their share of w and of w G, and each one's w G
 
 
@@ -25,12 +24,13 @@ class RowGram:
     """G for one shape of penalty, which every output and strength can share."""
 
     def __init__(self, features: Features, fast: bool = False) -> None:
-        self.features, self.fast = features, fast
+        self.features, self.precision = features, Precision(features, fast)
         self._penalty: Tensor | None = None
 
-    def use_float64(self) -> None:
-        self.fast, self._penalty = False, None
-        self.features.unround()
+    def gives_way(self, share: float) -> bool:
+        if gives_way := self.precision.gives_way(share):
+            self._penalty = None
+        return gives_way
 
     def scale_for(self, penalty: Tensor) -> float:
         """c such that G = `matrix` / c."""
@@ -38,7 +38,7 @@ class RowGram:
         if factor is not None:
             return factor
         self._penalty = penalty
-        self.matrix = self.features.row_gram(penalty.reciprocal().where(penalty > 0, 0), self.fast)
+        self.matrix = self.features.row_gram(reciprocal(penalty), self.precision.fast)
         self.free = (penalty == 0).nonzero()[:, 0]
         units = penalty.new_zeros(len(penalty), len(self.free))
         units[self.free] = torch.eye(len(self.free), dtype=penalty.dtype, device=penalty.device)
@@ -47,42 +47,82 @@ class RowGram:
 
 
 class Dual:
-    """Makes blocks. While w stays the same, one eigenbasis of S G S serves every strength."""
+    """Makes blocks. While w stays the same, one eigenbasis serves every scan."""
 
     def __init__(self, gram: RowGram, thins: bool = False) -> None:
         """`thins` lets it leave out the rows that have next to no curvature, as most have under a hinge."""
         self.gram, self.thins = gram, thins
-        self._basis: tuple[Tensor, Tensor, Tensor, Tensor] | None = None
+        self._basis: DualBasis | None = None
 
     def __call__(self, weights: Tensor, penalty: Tensor, purpose: Purpose) -> Block:
-        factor = self.gram.scale_for(penalty)
-        scale = weights.clamp(min=LEAST_WEIGHT * weights.max()).sqrt()[:, None]
-        loads = weights * self.gram.matrix.diagonal() / factor
+        gram, factor, scale = self.gram, self.gram.scale_for(penalty), row_scales(weights)
+        loads = weights * gram.matrix.diagonal() / factor
         rows = _heavy_rows(weights, loads) if self.thins else None
-        inner = (
-            self._inner(weights, scale, factor, purpose) if rows is None else Thinned(self.gram, scale, factor, rows)
-        )
-        if self.gram.fast and (inner.smallest_pivot < FAST_PIVOT or loads.sum() > FAST_LOAD):
-            self.gram.use_float64()
+        inner = _factor_of(gram.matrix, scale, factor) if rows is None else Thinned(gram, scale, factor, rows)
+        # A solve is a difference that keeps 1 / tr S G S, but a refit corrects it and needs only its first digit.
+        if gram.precision.fast and gram.gives_way(min(inner.smallest_pivot, float(1 / LEAST_SHARE / loads.sum()))):
             return self(weights, penalty, purpose)
         if isinstance(inner, Thinned):
-            return ThinnedBlock(self.gram, inner.scale, penalty, inner)
-        return DualBlock(self.gram, scale, penalty, inner)
+            return ThinnedBlock(gram, inner.scale, penalty, inner)
+        block = DualBlock(gram, scale, penalty, inner)
+        if purpose is Purpose.SCAN:
+            old = self._basis
+            multiple = multiple_of(penalty, old.penalty) if old and scale.equal(old.scale) else None
+            basis = self._basis = old if old and multiple else DualBasis(gram, scale, penalty)
+            block.spectrum = Spectrum(basis, basis.data_curvature, (multiple or 1) * basis.penalty_curvature)
+        return block
 
-    def _inner(self, weights: Tensor, scale: Tensor, factor: float, purpose: Purpose) -> "Factor | Eigen":
-        basis = self._basis
-        if basis is None or basis[0] is not self.gram.matrix or not weights.equal(basis[1]):
-            if purpose is not Purpose.SCAN:
-                return _factor_of(self.gram.matrix, scale, factor)
-            basis = self._basis = (self.gram.matrix, weights, *self._eigenbasis(scale))
-        return Eigen(basis[2] / factor, basis[3])
+    def basis(self, weights: Tensor, penalty: Tensor) -> "DualBasis":
+        """For least squares, where the outputs of a row without weight need not be right."""
+        basis = DualBasis(self.gram, row_scales(weights, LEAST_WEIGHT**2), penalty)
+        return self.basis(weights, penalty) if basis.rounded and self.gram.gives_way(basis.faintest) else basis
 
-    def _eigenbasis(self, scale: Tensor) -> tuple[Tensor, Tensor]:
-        matrix = (scale * self.gram.matrix).mul_(scale.T)
+
+class DualBasis(Basis):
+    """The free columns, and the eigenvectors U of S G S at right angles to them: Z = S^-1 U, d = 1, s = 1 / value."""
+
+    complete = True
+
+    def __init__(self, gram: RowGram, scale: Tensor, penalty: Tensor) -> None:
+        factor = gram.scale_for(penalty)
+        self.features, self.free, self.penalty, self.rounded = gram.features, gram.free, penalty, gram.precision.fast
+        self.prior, self.scale = reciprocal(penalty)[:, None], scale
+        self.weights = self.scale[:, 0].square()
+        matrix = (self.scale * gram.matrix).mul_(self.scale.T)
         size = matrix.trace().clamp(min=1e-300)  # keeps float32 in range
         matrix /= size
-        values, vectors = torch.linalg.eigh(matrix.float() if self.gram.fast else matrix)
-        return values.clamp(min=0).double() * size, vectors.double()
+        columns = self.scale * gram.free_columns
+        self._free_fit = _inverse(columns.T @ columns) @ columns.T
+        reach = self._free_fit @ matrix
+        self._free_reach = reach * (size / factor)
+        # Project the free columns out on both sides, and set them apart with an eigenvalue of -1.
+        half = reach - reach @ self._free_fit.T @ columns.T / 2 + self._free_fit / 2
+        matrix.addmm_(columns, half, alpha=-1).addmm_(half.T, columns.T, alpha=-1)
+        values, vectors = torch.linalg.eigh(matrix.float() if self.rounded else matrix)
+        values, penalised = values.double(), values > -0.5
+        self._turned = vectors.double().div_(self.scale)
+        self.penalty_curvature = (factor / size / values.clamp(min=1e-30)).where(penalised, 0)
+        # Rounding goes by the largest value, and a tenth of it shows in a small one.
+        largest = values[-1].maximum(1 - values.clamp(min=0).sum())
+        self.faintest = float(10 * values.where(penalised, 1).min() / largest) if self.rounded else 1.0
+
+    @property
+    def data_curvature(self) -> Tensor:
+        return torch.ones_like(self.penalty_curvature)
+
+    @property
+    def turned(self) -> list[tuple[slice, Tensor]]:
+        return [(slice(0, len(self._turned)), self._turned)]
+
+    def coordinates(self, force: Tensor) -> Tensor:
+        """For a force that is zero on the free columns."""
+        pushed = self.weights[:, None] * self.features.times(self.prior * force)
+        return self.penalty_curvature[:, None] * (self._turned.T @ pushed)
+
+    def parameters(self, coordinates: Tensor) -> Tensor:
+        dual = self.scale * (self._turned @ (self.penalty_curvature[:, None] * coordinates))
+        free = self._free_fit * self.scale.T @ self._turned @ coordinates - self._free_reach @ dual
+        return self.features.transposed_times(self.scale * dual).mul_(self.prior).index_put_((self.free,), free)
 
 
 def _factor_of(gram: Tensor, scale: Tensor, factor: float) -> Factor:
@@ -117,32 +157,12 @@ class Thinned:
         return self.gram.new_zeros(len(self.gram), len(self.rows)).index_copy_(0, self.rows, self.heavy.root)
 
 
-class Eigen:
-    """B = U diag(1 + values) U^T, with the interface of a `Factor`."""
-
-    def __init__(self, values: Tensor, vectors: Tensor) -> None:
-        self.values, self.vectors = values, vectors
-
-    def solve(self, right: Tensor) -> Tensor:
-        return self.vectors @ (self.vectors.T @ right / (1 + self.values[:, None]))
-
-    @property
-    def smallest_pivot(self) -> float:
-        """Also low if rounding would blur the small eigenvalues. Centred features make the first one zero."""
-        spread = self.values[:2].max() / self.values[-1].clamp(min=1e-300)
-        return float(torch.minimum((1 + self.values[0]) / (1 + self.values.mean()), 10 * spread))
-
-    @property
-    def root(self) -> Tensor:
-        return self.vectors * (1 + self.values).rsqrt()
-
-
 class DualBlock(Block):
     name = "n x n dual"
 
-    def __init__(self, gram: RowGram, scale: Tensor, penalty: Tensor, inner: Factor | Eigen | Thinned) -> None:
+    def __init__(self, gram: RowGram, scale: Tensor, penalty: Tensor, inner: Factor | Thinned) -> None:
         self.features, self.free, self.scale, self.inner = gram.features, gram.free, scale, inner
-        self.prior = penalty.reciprocal().where(penalty > 0, 0)[:, None]
+        self.prior = reciprocal(penalty)[:, None]
         self.free_columns, self.columns = gram.free_columns, scale * gram.free_columns
         self.solved_columns = inner.solve(self.columns)
         self.free_covariance = _inverse(self.columns.T @ self.solved_columns)
@@ -159,42 +179,19 @@ class DualBlock(Block):
         return (1 - self.inner.root.square().sum(1) + profiled) / self.scale[:, 0].square()
 
     def whitened(self) -> Tensor:
-        hat = -self._residual_maker
+        root = self.inner.root
+        hat = (self.solved_columns @ self.free_covariance @ self.solved_columns.T).addmm_(root, root.T, alpha=-1)
         hat.diagonal().add_(1)
         values, vectors = torch.linalg.eigh(hat)
         return vectors * values.clamp(min=0).sqrt() / self.scale
 
     def variances(self) -> Tensor:
-        explained = self.features.transposed_times(self.scale * self.inner.root).square().sum(1)
+        parts = (self.scale * self.inner.root).split(chunk_rows(len(self.prior), self.scale.device, least=32), 1)
+        explained = reduce(Tensor.add_, (self.features.transposed_times(part).square_().sum(1) for part in parts))
         through_free = self.features.transposed_times(self.scale * self.solved_columns)
         explained -= (through_free @ self.free_covariance * through_free).sum(1)
         prior = self.prior[:, 0]
         return (prior - prior.square() * explained).index_put_((self.free,), self.free_covariance.diagonal())
-
-    def span(self) -> tuple[float, float] | None:
-        if not isinstance(self.inner, Eigen):
-            return None
-        return span_of(self.inner.values, self.inner.values > 1e-12 * self.inner.values[-1])
-
-    def path(self, force: Tensor, factors: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        assert isinstance(self.inner, Eigen)
-        vectors = self.inner.vectors
-        inverses = 1 / (1 + self.inner.values / factors[:, None])
-        columns = vectors.T @ self.columns
-        solved = inverses[:, :, None] * columns
-        covariances = _inverse(columns.T @ solved)
-        pushed = vectors.T @ (self.scale * self.features.times(self.prior * force))
-        dual = inverses[:, :, None] * pushed - solved @ (covariances @ (solved.mT @ pushed))
-        change = (1 / factors - 1)[:, None, None] * _turned(vectors, dual) / self.scale
-        solved = _turned(vectors, solved)
-        remainder = inverses @ vectors.square().T - (solved @ covariances * solved).sum(2)
-        yield slice(None), change, (1 - remainder) / self.scale[:, 0].square()
-
-    @cached_property
-    def _residual_maker(self) -> Tensor:
-        """M."""
-        root = self.inner.root
-        return root @ root.T - self.solved_columns @ self.free_covariance @ self.solved_columns.T
 
 
 class ThinnedBlock(DualBlock):
@@ -208,11 +205,6 @@ class ThinnedBlock(DualBlock):
         free = self.free_columns - reach.T @ self.solved_columns[rows]
         explained = torch.linalg.vector_norm(self.inner.heavy.whiten(reach), dim=0).square()
         return gram.diagonal() / factor - explained + (free @ self.free_covariance * free).sum(1)
-
-
-def _turned(vectors: Tensor, stack: Tensor) -> Tensor:
-    """`vectors` times each matrix of a stack, as one product."""
-    return (stack.mT.flatten(0, 1) @ vectors.T).view(stack.mT.shape).mT
 
 
 def _inverse(matrices: Tensor) -> Tensor:

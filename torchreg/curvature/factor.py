@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 FLAT = 1e-13  # curvature below this, with the diagonal scaled to 1, is rounding error
-FAST_PIVOT = 1e-3  # float32 rounding is about 1e-6 of the diagonal, so leverage keeps 3 digits
 WHOLE_INVERSE = 200
 
 

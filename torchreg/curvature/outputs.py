@@ -1,27 +1,24 @@
 """One block for each output of a linear head. Exact if the outputs do not interact in the loss."""
 
-import copy
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from ..cost import CALL, FITS, READ, Cost
 from ..problem.designs import SharedDesign
+from ..problem.features import chunk_rows
+from ..problem.least_squares import Origin
 from ..problem.problem import Point
-from ..problem.products import float32_is_full
 from ..regularizers.terms import PenaltyTerm
 from .base import Curvature, Form, Purpose, newton_work, patience_for, step_work
 from .block import Block
 from .dual import Dual, RowGram
 from .leave_out import group_shifts, scalar_shifts
+from .precision import float32_pays
 from .primal import Primal
 
-BlockMaker = Callable[[Tensor, Tensor, Purpose], Block]
-
-# Multiplications in a Gram matrix from which float32 pays. A quadratic loss has an exact score, worth its digits.
-FAST_FROM, FAST_QUADRATIC_FROM = 5e6, 1e8
 THINNED_FROM = 800  # rows, in the dual
 MOST_LOAD = 1e8  # of one column, over that of all the others
 
@@ -34,16 +31,12 @@ class OutputsForm(Form):
         problem, features, count = point.problem, self.features, point.outputs.shape[1]
         n, columns, quadratic = features.rows, features.columns, point.is_quadratic
         side = n if dual else columns
-        # Least squares on a nearly square matrix is too ill-conditioned for float32.
-        delicate = quadratic and max(n, columns) <= 4 * side
-        large = n * columns * side > (FAST_QUADRATIC_FROM if quadratic else FAST_FROM)
-        self.fast = large and not delicate and not features.sparse and float32_is_full(point.theta.device)
+        self.fast = float32_pays(features, dual, quadratic, point.theta.device)
         self.drifts, self.rough = self.fast and not dual, not problem.losses.family.separable
         gram = RowGram(features, self.fast)
         thins = n >= THINNED_FROM and not quadratic and problem.groups is None
-        self.makers: list[BlockMaker] = [
-            Dual(gram, thins) if dual else Primal(features, limit / 8 / distinct, self.fast) for _ in range(distinct)
-        ]
+        self._maker = lambda: Dual(gram, thins) if dual else Primal(features, limit / 8 / distinct, self.fast)
+        self.makers = [self._maker()]
 
         product, calls = features.gram_work(dual) / (1 + self.fast), 20 * CALL * (distinct - 1)
         self.work = distinct * (side**3 + 2 * features.gram_work(dual) / (distinct if dual else 1))
@@ -71,20 +64,14 @@ class OutputsForm(Form):
             design.index
         ):
             return
-        (n, count), rows, distinct = point.outputs.shape, penalty.base[design.index], 1
+        count, rows, distinct = point.outputs.shape[1], penalty.base[design.index], 1
         if count > 1:  # outputs share one block if their curvature does not depend on the fit
             moved = point.moved_curvature
             alike = point.problem.losses.family.separable and (moved == moved[:, :1]).all() and (rows == rows[:1]).all()
             distinct = 1 if alike else count
         yield cls(point, False, distinct, limit)
-        # The dual takes a diagonal penalty that is positive on nearly all columns.
-        wide = design.features.columns > n / 2 and not penalty.couplings
-        if wide and int((rows <= 0).sum(1).max()) <= max(1, n / 10):
-            loads = (point.diagonal[design.index] / rows)[rows > 0]
-            loads = loads[loads > 0]
-            # It adds up the columns, so one in far larger units would drown the others in its rounding error.
-            if not len(loads) or loads.max() < MOST_LOAD * len(loads) * loads.median():
-                yield cls(point, True, distinct, limit)
+        if not penalty.couplings and suits_dual(point, rows):
+            yield cls(point, True, distinct, limit)
 
     def begin(self) -> None:
         if self.fast:
@@ -100,12 +87,24 @@ class OutputsForm(Form):
         if count == 1 or ((weights == weights[:, :1]).all() and (penalties == penalties[:1]).all()):
             return Outputs([self.makers[0](weights[:, 0], penalties[0], purpose)], point, weights, term)
         purpose = Purpose.SCORE if purpose is Purpose.SCAN else purpose  # several blocks offer no scan
-        self.makers += [copy.copy(self.makers[0]) for _ in range(count - len(self.makers))]
+        self.makers += [self._maker() for _ in range(count - len(self.makers))]
         blocks = [
             make(column, penalty, purpose)
             for make, column, penalty in zip(self.makers, weights.T.contiguous(), penalties, strict=True)
         ]
         return Outputs(blocks, point, weights, term)
+
+
+def suits_dual(point: Point, penalties: Tensor) -> bool:
+    """The dual takes a diagonal penalty, (K, D) or (1, D), that is positive on nearly all columns."""
+    n, design = point.problem.n, point.design
+    assert isinstance(design, SharedDesign)
+    if design.features.columns <= n / 2 or int((penalties <= 0).sum(1).max()) > max(1, n / 10):
+        return False
+    loads = ((point.loads if isinstance(point, Origin) else point.diagonal[design.index]) / penalties)[penalties > 0]
+    loads = loads[loads > 0]
+    # It adds up the columns, so one in far larger units would drown the others in its rounding error.
+    return not len(loads) or bool(loads.max() < MOST_LOAD * len(loads) * loads.median())
 
 
 class Outputs(Curvature):
@@ -146,15 +145,20 @@ class Outputs(Curvature):
 
     def span(self) -> tuple[float, float] | None:
         offered = len(self.blocks) == 1 and self.term.quadratic and self.point.problem.groups is None
-        return self.blocks[0].span() if offered and self.point.problem.losses.family.separable else None
+        spectrum = self.blocks[0].spectrum
+        return spectrum.span() if spectrum and offered and self.point.problem.losses.family.separable else None
 
     def scan(self, factors: Tensor) -> tuple[Tensor, Tensor]:
-        point, n = self.point, self.point.problem.n
+        point, n, spectrum = self.point, self.point.problem.n, self.blocks[0].spectrum
+        assert spectrum is not None
+        if len(factors) > (most := chunk_rows(self.design.size // 4, factors.device, least=1)):
+            scores, errors = zip(*map(self.scan, factors.split(most)), strict=True)
+            return torch.cat(scores), torch.cat(errors)
         force = self.term.gradient(point.theta)[self.design.index].T
         # Sums of differences from the training loss keep the variance's digits.
         level = point.values.mean()
         total, squares = torch.zeros_like(factors), torch.zeros_like(factors)
-        for rows, change, leverage in self.blocks[0].path(force, factors):
+        for rows, change, leverage in spectrum.path(force, factors):
             weights = self.weights[rows]
             shifts = scalar_shifts(leverage[:, :, None], torch.addcmul(point.gradient[rows], weights, change), weights)
             values = point.problem.losses.rows(rows).values(shifts.add_(change).add_(point.outputs[rows])) - level

@@ -1,6 +1,6 @@
 """The D x D form of one output, for at least as many rows as features."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import cached_property
 
 import torch
@@ -9,13 +9,13 @@ from torch import Tensor
 from ..data.store import RowStore
 from ..problem.features import Features
 from .base import Purpose
-from .block import Block, multiple_of, span_of
-from .factor import FAST_PIVOT, Factor
+from .block import Block, multiple_of
+from .factor import Factor
+from .precision import LEAST_SHARE, Precision
+from .spectrum import REACH, Basis, Spectrum, reciprocal
 
-FAST_LEVERAGE = 0.99  # nearer to 1, the difference from 1 needs float64
 DRIFT_LEVERAGE = 0.5  # a row with more turns the eigenvectors by itself
 MOST_TURNED_ANEW = 300  # columns up to which a product is faster than a temporary file
-FAST_REACH, REACH = 1e3, 1e9
 STEP_DRIFT, SCORE_DRIFT = 0.5, 0.15
 
 
@@ -28,33 +28,36 @@ class Primal:
 
     def __init__(self, features: Features, budget: float, fast: bool = False) -> None:
         """`fast` allows float32 products, and `budget` is the memory for the turned features."""
-        self.features, self.budget = features, budget
-        self.fast, self._may_drift = fast, fast and features.rows > 10 * features.columns
+        self.features, self.budget, self.precision = features, budget, Precision(features, fast)
+        self._may_drift = fast and features.rows > 10 * features.columns
         self._weights: Tensor | None = None
         self._gram: Tensor | None = None
-        self._basis: Basis | None = None
+        self._basis: PrimalBasis | None = None
 
     def __call__(self, weights: Tensor, penalty: Tensor, purpose: Purpose) -> Block:
-        basis = self._basis
+        basis, fast = self._basis, self.precision.fast
         factor = None if basis is None else basis.factor(penalty)
         if basis is not None and factor is not None:
             if weights.equal(basis.weights):
                 return Spectral(basis, basis.data_curvature, factor)
             if self._may_drift and basis.drift(weights) < SCORE_DRIFT:
                 return Spectral(basis, basis.diagonal(weights), factor)
-        cholesky = self._factor(weights, penalty, purpose)
         if purpose is Purpose.STEP or (purpose is Purpose.SCORE and not self._may_drift):
-            block: Block = Cholesky(self.features, cholesky, self.fast)
+            block: Block = Cholesky(self.features, self._factor(weights, penalty, purpose), self.precision.fast)
         else:
-            self._basis = Basis(self.features, cholesky, weights, penalty, self.fast, self.budget)
+            self._basis = self.basis(weights, penalty)
             block = Spectral(self._basis, self._basis.data_curvature, 1.0)
-        if purpose is not Purpose.STEP and (self.fast or self._may_drift):
+        if purpose is not Purpose.STEP and (fast or self._may_drift):
             highest = float((block.leverage() * weights).max())
             self._may_drift &= highest < DRIFT_LEVERAGE
-            if self.fast and (highest > FAST_LEVERAGE or (isinstance(block, Spectral) and block.basis.is_blurred)):
-                self._use_float64()
+            if self._gives_way(1 - highest):
                 return self(weights, penalty, purpose)
         return block
+
+    def basis(self, weights: Tensor, penalty: Tensor) -> "PrimalBasis":
+        factor = self._factor(weights, penalty, Purpose.SCAN)
+        basis = PrimalBasis(self.features, factor, weights, penalty, self.precision.fast, self.budget)
+        return self.basis(weights, penalty) if basis.rounded and self._gives_way(basis.faintest()) else basis
 
     def _factor(self, weights: Tensor, penalty: Tensor, purpose: Purpose) -> Factor:
         old = self._weights
@@ -62,16 +65,14 @@ class Primal:
         if stale and old is not None and purpose is Purpose.STEP and self._may_drift:
             stale = bool((weights - old).abs().sum() > STEP_DRIFT * weights.sum())
         if stale or self._gram is None:
-            self._weights, self._gram = weights, self.features.gram(weights, self.fast)
+            self._weights, self._gram = weights, self.features.gram(weights, self.precision.fast)
         factor = Factor(self._gram + (penalty if penalty.ndim == 2 else penalty.diag()))
-        if self.fast and factor.smallest_pivot < FAST_PIVOT:
-            self._use_float64()
-            return self._factor(weights, penalty, purpose)
-        return factor
+        return self._factor(weights, penalty, purpose) if self._gives_way(factor.smallest_pivot) else factor
 
-    def _use_float64(self) -> None:
-        self.fast, self._gram, self._basis = False, None, None
-        self.features.unround()
+    def _gives_way(self, share: float) -> bool:
+        if gives_way := self.precision.gives_way(share):
+            self._gram = self._basis = None
+        return gives_way
 
 
 class Cholesky(Block):
@@ -108,40 +109,55 @@ def diagonalize(factor: Factor, penalty: Tensor) -> tuple[Tensor, Tensor]:
     return shares.clamp(0, 1).where(shares > 1e-14 * shares[-1], 0), root @ turn
 
 
-class Basis:
-    """Directions in which H and P are both diagonal, and the features turned into them."""
+class PrimalBasis(Basis):
+    """Scaled so that d + s = 1. The features are turned when they are first read."""
 
     def __init__(
         self, features: Features, factor: Factor, weights: Tensor, penalty: Tensor, fast: bool, budget: float
     ) -> None:
-        self.features, self.weights, self.penalty = features, weights, penalty
-        self.reach = FAST_REACH if fast else REACH  # a smaller multiple of the penalty is lost in H's rounding
+        self.features, self.weights, self.penalty, self.budget = features, weights, penalty, budget
+        self.rounded, self.reach = fast, 1 / LEAST_SHARE if fast else REACH
         self.penalty_curvature, self.vectors = diagonalize(factor, penalty)
         self.dtype = torch.float32 if fast else torch.float64
-        self._stored: RowStore | None = None
-        if features.columns > MOST_TURNED_ANEW or features.rows * features.columns * self.dtype.itemsize <= budget:
-            self._stored = RowStore(budget)
-            for _, chunk in features.rotated(self.vectors, fast):
-                self._stored.append(chunk)
-        self.data_curvature = 1 - self.penalty_curvature if fast else self.diagonal(weights)
+
+    @cached_property
+    def data_curvature(self) -> Tensor:
+        return self.rough_curvature if self.rounded else self.diagonal(self.weights)
+
+    @property
+    def rough_curvature(self) -> Tensor:
+        return 1 - self.penalty_curvature
 
     @property
     def turned(self) -> Iterable[tuple[slice, Tensor]]:
-        return self._stored or self.features.rotated(self.vectors, self.dtype == torch.float32)
+        return self._stored or self.features.rotated(self.vectors, self.rounded)
+
+    @cached_property
+    def _stored(self) -> RowStore | None:
+        rows, columns = self.features.rows, self.features.columns
+        if columns <= MOST_TURNED_ANEW and rows * columns * self.dtype.itemsize > self.budget:
+            return None
+        store = RowStore(self.budget)
+        for _, chunk in self.features.rotated(self.vectors, self.rounded):
+            store.append(chunk)
+        return store
+
+    def coordinates(self, force: Tensor) -> Tensor:
+        return self.vectors.T @ force
+
+    def parameters(self, coordinates: Tensor) -> Tensor:
+        return self.vectors @ coordinates
 
     def factor(self, penalty: Tensor) -> float | None:
         factor = multiple_of(penalty, self.penalty)
         return factor if factor is not None and 1 / self.reach <= factor <= 1e12 else None
 
-    @cached_property
-    def is_blurred(self) -> bool:
-        """Whether the features vary, in a direction that float32 cannot tell from flat, enough for float64 to see."""
-        faint = self.vectors[:, self.data_curvature < 1 / self.reach]
+    def faintest(self) -> float:
+        """The least d, leaving aside directions in which float64 finds the features flat too."""
+        faint = self.vectors[:, self.data_curvature < LEAST_SHARE]
         chunks = self.features.rotated(faint) if faint.numel() else ()
-        return any(
-            (self.weights[rows] @ chunk.square() > 1 / REACH * len(chunk) / len(self.weights)).any()
-            for rows, chunk in chunks
-        )
+        seen = sum((self.weights[rows] @ chunk.square() for rows, chunk in chunks), faint.new_zeros(1))
+        return float(seen.where(seen > 1 / REACH, 1).min())
 
     def diagonal(self, weights: Tensor) -> Tensor:
         weights = weights.to(self.dtype)
@@ -165,10 +181,10 @@ class Basis:
 class Spectral(Block):
     name = "p x p eigenbasis"
 
-    def __init__(self, basis: Basis, data_curvature: Tensor, factor: float) -> None:
-        self.basis, self.data, self.penalty = basis, data_curvature, factor * basis.penalty_curvature
+    def __init__(self, basis: PrimalBasis, data_curvature: Tensor, factor: float) -> None:
+        self.basis, self.spectrum = basis, Spectrum(basis, data_curvature, factor * basis.penalty_curvature)
         self._is_own = factor == 1 and data_curvature is basis.data_curvature
-        self.inverse = _reciprocal(self.data + self.penalty)
+        self.inverse = reciprocal(data_curvature + self.spectrum.penalty)
 
     def solve(self, right: Tensor) -> Tensor:
         return self.basis.vectors @ (self.inverse[:, None] * (self.basis.vectors.T @ right))
@@ -181,19 +197,3 @@ class Spectral(Block):
 
     def variances(self) -> Tensor:
         return self.basis.vectors.square() @ self.inverse
-
-    def span(self) -> tuple[float, float] | None:
-        return span_of(self.data / self.penalty, (self.penalty > 0) & (self.data > self.penalty / self.basis.reach))
-
-    def path(self, force: Tensor, factors: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        inverses = _reciprocal(self.data + factors[:, None] * self.penalty)
-        steps = ((1 - factors)[:, None] * inverses)[:, None] * (force.T @ self.basis.vectors * (self.penalty > 0))
-        dtype = self.basis.dtype
-        steps, inverses = steps.flatten(0, 1).to(dtype), inverses.to(dtype)
-        for rows, chunk in self.basis.turned:
-            change = (steps @ chunk.T).view(len(factors), -1, len(chunk)).mT
-            yield rows, change.double(), (inverses @ chunk.square().T).double()
-
-
-def _reciprocal(values: Tensor) -> Tensor:
-    return values.reciprocal().where(values > 0, 0)

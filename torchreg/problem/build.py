@@ -14,14 +14,19 @@ from .head import Head
 from .losses import best_constant, bind_loss
 from .problem import OutputMap, Problem
 
+PERIOD = 4093  # of the starting weights, which only need to differ from their neighbours
+
 
 def head_problem(head: Head, loss: LossFunction, examples: Examples, penalised: Tensor, limit: int) -> Problem:
     """`penalised` marks the parameters that a regularizer reads."""
-    index = head.index
+    index, size = head.index, head.layout.size
     output_map, labels = read_head(head, examples, penalised, limit)
     # Starting from zero makes the result independent of the initial weights. Penalties written with a
     # norm have no second derivative at exactly zero.
-    start = head.layout.read().index_put_((index,), 1e-20 * (2 + index.double().sin()))
+    start = torch.arange(min(size, PERIOD), dtype=torch.float64, device=index.device).sin_().add_(2).mul_(1e-20)
+    start = start.repeat(-(-size // PERIOD))[:size]
+    if index.numel() < size:
+        start = head.layout.read().index_put_((index,), start[index])
     problem = bound_problem(output_map, loss, examples, labels, start)
     if head.has_bias and (constant := best_constant(loss, labels.targets, output_map.offset)) is not None:
         problem.start[index[:, -1]] = constant

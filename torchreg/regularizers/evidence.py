@@ -5,11 +5,14 @@ draw from one distribution, whose centre and width are inferred as well. Where t
 width comes out near 0 and they all get the same strength; where a few stand out it is wide.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
 REACH, SPACING = 12.0, 0.4  # of the grid of log strengths around the current centre
 WIDTHS = (0.2, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+MOST_GROUPS = 2000  # so many settle the centre and the width
 WIDTH_PRIOR = 1.0  # nats that the evidence must pay per unit of width
 
 
@@ -45,15 +48,21 @@ def group_strengths(strength: Tensor, sizes: Tensor, freedom: Tensor, squares: T
     grid = (strength.log() * groups.freedom).sum() / groups.freedom.sum() + offsets
     shrink = torch.sigmoid(grid - precision.log()[:, None])  # strength / (s + strength), (groups, grid)
     log_likelihood = (sizes * informed / 2)[:, None] * (shrink.log() - signal[:, None] * shrink)
-    likelihood = log_likelihood.softmax(1).clamp(min=1e-250)
-
-    widths = strength.new_tensor(WIDTHS)
-    priors = (-0.5 * ((offsets[:, None] - offsets) / widths[:, None, None]).square()).softmax(2).flatten(0, 1)
-    marginals = likelihood @ priors.T  # (groups, widths x centres)
-    belief = (marginals.log().sum(0) - WIDTH_PRIOR * widths.repeat_interleave(len(grid))).softmax(0)
-    posterior = likelihood * ((belief / marginals) @ priors)
+    posterior = pooled_posterior(log_likelihood, offsets)
 
     # The strength whose fit is the posterior mean.
     mean_kept = (posterior * torch.sigmoid(precision.log()[:, None] - grid)).sum(1)
     updated = precision * (posterior * shrink).sum(1) / mean_kept
     return updated.where(informed, strength)
+
+
+def pooled_posterior(log_likelihood: Tensor, grid: Tensor) -> Tensor:
+    """(groups, grid): each group's chances of each log strength, under a normal prior that all of them infer."""
+    likelihood = log_likelihood.softmax(1).clamp(min=1e-100)
+    widths = grid.new_tensor(WIDTHS)
+    priors = (-0.5 * ((grid[:, None] - grid) / widths[:, None, None]).square()).clamp(min=-200).softmax(2).flatten(0, 1)
+    sample = likelihood[:: math.ceil(len(likelihood) / MOST_GROUPS)]
+    evidence = (sample @ priors.T).log_().sum(0)  # for each width and centre
+    belief = (evidence - WIDTH_PRIOR * widths.repeat_interleave(len(grid))).softmax(0)
+    priors, belief = priors[belief > 1e-9], belief[belief > 1e-9]
+    return likelihood * ((belief / (likelihood @ priors.T)) @ priors)

@@ -7,8 +7,8 @@ from functools import partial
 from typing import NamedTuple
 
 from ..cost import FITS
-from ..curvature.base import Form
-from ..curvature.choose import fastest_to_fit, offered_forms
+from ..curvature.base import Form, step_work
+from ..curvature.choose import fastest_to_fit, offered_forms, search_bytes
 from ..problem.problem import Point
 from ..regularizers.penalties import Penalties, Strengths
 from ..regularizers.terms import PenaltyTerm
@@ -16,6 +16,8 @@ from .estimators import ExactEstimator, LeaveOneOut
 from .folds import rows_per_class
 from .held_out import Folds
 from .one_shot import FEWEST_CLASSES, OneShot
+from .per_output import PerOutput
+from .ridge import Ridge
 
 FOLDS, CHEAP_FOLDS = 5, 10
 ENOUGH_HELD_OUT = 1500  # rows; fewer folds are fitted if they already hold so many
@@ -51,6 +53,9 @@ def ranked(
     start: Point, penalties: Penalties, strengths: Strengths, limit: int, once: bool = False, every_row: bool = False
 ) -> list[Candidate]:
     """The best first. `once` says that there will be one fit and no search, and `every_row` that all are scored."""
+    closed = [] if once else [*_closed_form(start, penalties, strengths, limit)]
+    if closed and (closed[0].work < FITS * step_work(start) or search_bytes(start) > limit):
+        return closed  # a search by refits could not be faster, or could not be made
     term = penalties.term(strengths)
     forms = offered_forms(start, term, limit)
     shots = rows_per_class(start.problem)
@@ -59,7 +64,7 @@ def ranked(
     couples = start.problem.losses.family.couples  # then no row leaves by a step, and the loss needs every row's output
     candidates = [_folds(start, penalties, term, forms, limit, once, every_row or couples)]
     if shots not in FEW_ROWS and not couples:
-        candidates = [*_one_step(start, penalties, term, forms), *candidates]
+        candidates = [*(closed or _one_step(start, penalties, term, forms)), *candidates]
     return sorted(candidates, key=lambda candidate: candidate.price)
 
 
@@ -67,8 +72,16 @@ def comparison(chosen: Candidate, candidates: list[Candidate]) -> str:
     """Why it was chosen, in words."""
     rivals = [other for other in candidates if other.name != chosen.name]
     if not rivals:
-        return "no other estimate suits these data within the memory limit"
+        return "no cheaper estimate suits these data within the memory limit"
     return f"{rivals[0].name} would take {rivals[0].work / chosen.work:.2g} times the work"
+
+
+def _closed_form(start: Point, penalties: Penalties, strengths: Strengths, limit: int) -> Iterator[Candidate]:
+    """Least squares in the cheaper of its two eigenbases. It gives the one-step score without the refits."""
+    offers = (PerOutput if penalties.has_relative_sizes else Ridge).offers(start, penalties, strengths, limit)
+    if fitting := [ridge for ridge in offers if ridge.cost.bytes <= limit]:
+        ridge = min(fitting, key=lambda ridge: ridge.cost.setup + ridge.cost.scores)
+        yield Candidate(ridge.name, ridge.cost.setup + ridge.cost.scores, Evidence.ONE_STEP, lambda: ridge)
 
 
 def _one_step(start: Point, penalties: Penalties, term: PenaltyTerm, forms: list[Form]) -> Iterator[Candidate]:

@@ -7,7 +7,10 @@ from torch import Tensor
 
 from ..errors import FitError
 from ..problem.designs import HeadDesign, SharedDesign
+from ..problem.least_squares import Origin
 from ..problem.problem import Point, Problem
+from ..regularizers.bands import bands_of
+from ..regularizers.base import Penalty
 from ..regularizers.penalties import Penalties
 
 PROBE_GAP = 4.0
@@ -16,8 +19,9 @@ ROUND_OFF = 1e-13  # of a penalty's largest curvature; a spline's matrix has suc
 
 def starting_point(problem: Problem) -> Point:
     """Zero for an affine model, unless the loss has a pole there; else the model's own weights."""
-    point = problem.at(problem.start)
-    if problem.map.affine and not point.gradient.abs().max() < 1e15 * (1 + point.values.abs().max()):
+    point = Origin.of(problem) or problem.at(problem.start)
+    may_have_pole = problem.map.affine and not problem.is_least_squares
+    if may_have_pole and not point.gradient.abs().max() < 1e15 * (1 + point.values.abs().max()):
         point = problem.at(problem.layout.read())
     if not point.values.isfinite().all():
         raise FitError(
@@ -34,19 +38,22 @@ def starting_strengths(start: Point, penalties: Penalties) -> tuple[list[Tensor]
     for ridge regression when signal and noise are equal.
     """
     problem = start.problem
-    data = start.design.diagonal(start.curvature_unit.expand_as(start.curvature)) if start.is_flat else start.diagonal
     outputs = len(start.design.index) if isinstance(start.design, HeadDesign) else 1
     sharing = problem.n if isinstance(start.design, SharedDesign) else problem.n / outputs
+    bands = None
+    if isinstance(start, Origin) and (bands := bands_of(penalties, start.design.index)):
+        data, outputs = start.loads, 1  # one output stands for all
+    else:
+        data = (
+            start.design.diagonal(start.curvature_unit.expand_as(start.curvature)) if start.is_flat else start.diagonal
+        )
     strengths, ratios = [], []
-    for item in penalties:
+    for position, item in enumerate(penalties):
         if (natural := item.natural_strength(problem.n)) is not None:
             strengths.append(natural)
             ratios.append(data.new_ones(1))
             continue
-        term = item.term(item.unit())
-        penalty = term.diagonal(start.theta).nan_to_num(0, 0, 0).clamp(min=0)
-        if not penalty.max() > 1e-12:  # flat at 0, as a quartic is
-            penalty = term.diagonal(problem.layout.noise(0)).abs().nan_to_num(0, 0, 0)
+        penalty = bands.masks[position] if bands else _unit_curvature(item, start)
         ratio = (data / penalty)[(penalty > ROUND_OFF * penalty.max()) & (data > 0)]
         ratio = ratio * (max(len(ratio) / outputs, 1) / sharing) if len(ratio) else data.new_ones(1)
         strengths.append(ratio.mean() * item.unit())
@@ -57,3 +64,11 @@ def starting_strengths(start: Point, penalties: Penalties) -> tuple[list[Tensor]
     lowest = math.log(float(relative.where(relative > ROUND_OFF**2, 1).min()))
     probes = math.ceil(-lowest / PROBE_GAP) if -lowest >= PROBE_GAP else 0
     return strengths, [-PROBE_GAP * (step + 1) for step in range(probes)]
+
+
+def _unit_curvature(item: Penalty, start: Point) -> Tensor:
+    term = item.term(item.unit())
+    penalty = term.diagonal(start.theta).nan_to_num(0, 0, 0).clamp(min=0)
+    if not penalty.max() > 1e-12:  # flat at 0, as a quartic is
+        penalty = term.diagonal(start.problem.layout.noise(0)).abs().nan_to_num(0, 0, 0)
+    return penalty
