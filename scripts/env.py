@@ -19,13 +19,13 @@ TORCH = "torch==2.13.0"
 def main(arguments: list[str]) -> int:
     if not arguments:
         sys.exit(__doc__)
-    stamp, wanted = ENVIRONMENT / "installed.txt", TORCH + (ROOT / "pyproject.toml").read_text()
-    if not stamp.exists() or stamp.read_text() != wanted:
+    stamp, wanted = ENVIRONMENT / "installed.txt", TORCH + (ROOT / "pyproject.toml").read_text(encoding="utf-8")
+    if not stamp.exists() or stamp.read_text(encoding="utf-8") != wanted:
         print(f"Setting up {ENVIRONMENT}. This takes a few minutes, once.", file=sys.stderr)
         if not any(PYTHON.parent.glob("pip*")):  # making it again fails if it links to the running interpreter
             venv.create(ENVIRONMENT, with_pip=True)
         subprocess.run([PYTHON, "-m", "pip", "install", "--quiet", TORCH, "--editable", f"{ROOT}[dev]"], check=True)
-        stamp.write_text(wanted)
+        stamp.write_text(wanted, encoding="utf-8")
     return subprocess.call([PYTHON, *([] if arguments[0].endswith(".py") else ["-m"]), *arguments])
 
 

@@ -22,7 +22,7 @@ def main(argv: list[str] | None = None) -> None:
     for path in arguments.configs or sorted(CONFIGS.glob("*.toml")):
         if not path.is_file():
             parser.error(f"{path} is not a file")
-        settings = tomllib.loads(path.read_text())
+        settings = tomllib.loads(path.read_text(encoding="utf-8"))
         experiment = EXPERIMENTS.get(settings.pop("experiment", None))
         if experiment is None:
             parser.error(f"{path} must set experiment to one of {', '.join(EXPERIMENTS)}")

@@ -18,7 +18,7 @@ matplotlib.use("Agg")
 @each_page
 def test_examples_run_and_links_exist(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    text, namespace = page.read_text(), {"__name__": "example"}
+    text, namespace = page.read_text(encoding="utf-8"), {"__name__": "example"}
     for example in re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
         exec(compile(example, page.name, "exec"), namespace)
     prose = re.sub(r"^```.*?^```|`[^`\n]*`", "", text, flags=re.MULTILINE | re.DOTALL)
@@ -27,5 +27,5 @@ def test_examples_run_and_links_exist(page, tmp_path, monkeypatch):
 
 
 def test_every_public_name_is_in_the_reference():
-    reference = (ROOT / "docs/api.md").read_text()
+    reference = (ROOT / "docs/api.md").read_text(encoding="utf-8")
     assert [name for name in (*torchreg.__all__, *torchreg.models.__all__) if name not in reference] == []

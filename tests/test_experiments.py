@@ -29,7 +29,7 @@ def folder(tmp_path_factory):
 
 @pytest.mark.parametrize("path", sorted(experiment.CONFIGS.glob("*.toml")), ids=lambda path: path.stem)
 def test_experiment_runs(path, folder):
-    settings = tomllib.loads(path.read_text())
+    settings = tomllib.loads(path.read_text(encoding="utf-8"))
     smaller = SMALLER | {"data": folder / settings.get("data", ""), "features": 8, "test_rows": 100}
     smaller["splits"] = [1] if isinstance(settings.get("splits"), list) else 2
     settings |= {key: smaller[key] for key in settings.keys() & smaller.keys()}
@@ -42,7 +42,9 @@ def test_command_writes_the_table_and_plot_and_skips_missing_data(tmp_path, caps
     experiment.main(
         [*(str(experiment.CONFIGS / f"{name}.toml") for name in ("table2", "figure1b")), "--out", str(tmp_path)]
     )
-    assert "1188.8" in (tmp_path / "table2.txt").read_text() and (tmp_path / "table2.png").stat().st_size
+    assert (
+        "1188.8" in (tmp_path / "table2.txt").read_text(encoding="utf-8") and (tmp_path / "table2.png").stat().st_size
+    )
     assert "left out figure1b: pass --data" in capsys.readouterr().err
 
 

@@ -15,7 +15,7 @@ from torchreg import L2, Generative, Regularized, TaskAffinity
 from torchreg.losses import SmoothAbsolute, SmoothHinge
 from torchreg.models import BernoulliHybrid, KernelMachine, MultiTaskLinear
 
-PINNED = json.loads(Path(__file__).with_name("pinned.json").read_text())
+PINNED = json.loads(Path(__file__).with_name("pinned.json").read_text(encoding="utf-8"))
 
 
 def bundled(name):

@@ -16,7 +16,7 @@ from torchreg import L2, Generative, InputError, Regularized, TaskAffinity, theo
 from torchreg.models import BernoulliHybrid, KernelMachine, MultiTaskLinear
 from torchreg.paper.influence import influence
 
-GOLDEN = json.loads(Path(__file__).with_name("golden.json").read_text())
+GOLDEN = json.loads(Path(__file__).with_name("golden.json").read_text(encoding="utf-8"))
 NAMES = {
     "variance": "variance",
     "alignment": "alignment",

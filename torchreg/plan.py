@@ -99,7 +99,7 @@ def _by_model(request: FitRequest, examples: Examples, free: bool, trained: Resu
         return Route("the batches differ in shape")
     data = join_rows(batches)
     general = GeneralMap(layout, data, link, limit)
-    general.affine = affine = affine and is_affine(general, layout)  # on every row
+    general.affine = affine = affine and is_affine(general, layout, (1.0,))  # on every row
     if request.path == "affine" and not affine:
         raise InputError('The model is not affine in its trained parameters. Leave path= out, or use "general".')
     if affine and (head := find_shared_head(general)):

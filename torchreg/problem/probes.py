@@ -9,16 +9,17 @@ ZOOMS = 14  # halvings of the step, after which even a steep smooth function loo
 KINK = 1e-3  # a fourth difference, as a share of the first; one unit among thousands still shows
 
 
-def is_affine(general: GeneralMap, layout: Layout) -> bool:
-    """Whether f(a) + f(b) = 2 f((a + b) / 2) on every row, at a small and a large scale."""
+def is_affine(general: GeneralMap, layout: Layout, scales: tuple[float, ...] = (1.0, 1e3)) -> bool:
+    """Whether f(a) + f(b) = 2 f((a + b) / 2) on every row, for parameters of each size in `scales`."""
     first, second = layout.noise(0), layout.noise(1)
     tolerance = 1e3 * torch.finfo(general.forward.dtype).eps
-    for scale in (1.0, 1e3):
+    for scale in scales:
         try:
             a, b, middle = (general.outputs(scale * theta) for theta in (first, second, (first + second) / 2))
         except (RuntimeError, ValueError):  # the model refuses such parameters, so it is not affine
             return False
-        if not (a + b - 2 * middle).abs().max() <= tolerance * (a.abs() + b.abs()).max() < torch.inf:
+        size = sum(torch.linalg.vector_norm(outputs, torch.inf) for outputs in (a, b))
+        if not torch.linalg.vector_norm(a.add_(b).sub_(middle, alpha=2), torch.inf) <= tolerance * size < torch.inf:
             return False
     return True
 
