@@ -18,6 +18,9 @@ from .base import Pointwise, Reduced, checked, counted_targets, shaped_like, spr
 # Counts that vary no more than a Poisson's have no finite best theta. This much per unit of theta keeps it where the
 # log-gamma functions have their digits, and from where a stronger penalty can bring it back.
 THETA_CHARGE = 1e-9
+# A variance that is predicted too small costs exponentially, so its weights need a harder penalty than the mean's.
+# On eight real tables the test loss fell up to about this many spreads per unit of log variance, and was flat beyond.
+SPREADS_PER_UNIT = 4.0
 
 
 class _OfLogMean(Pointwise):
@@ -135,7 +138,7 @@ class Ordinal(Pointwise):
 class Gaussian(Reduced):
     """A normal distribution for each target, from two outputs: its mean, and its log variance times `unit`.
 
-    `unit` defaults to the targets' spread, which every fit measures and stores, and is 1 until then. Both outputs are
+    `unit` defaults to four times the targets' spread, which every fit measures, and is 1 until then. Both outputs are
     then in the targets' units, so that one strength suits both whatever those are.
     """
 
@@ -162,7 +165,7 @@ class Gaussian(Reduced):
         if (targets == targets[0]).all():
             raise InputError("The targets are all equal, so no variance can be fitted.")
         if self._measures:
-            self.unit.fill_(spread_of(targets))
+            self.unit.fill_(SPREADS_PER_UNIT * spread_of(targets))
 
     def constant(self, target: Tensor) -> Tensor:
         variance, mean = torch.var_mean(target.double(), correction=0)

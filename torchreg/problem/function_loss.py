@@ -1,6 +1,7 @@
 """The user's own loss function or module: how to call it, and whether it couples the examples."""
 
 import copy
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from functools import partial
@@ -54,7 +55,9 @@ class RowByRow:
 
         if self._vectorises:
             try:
-                return vmap(of_row)(*leaves(trees))
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", "There is a performance drop")
+                    return vmap(of_row)(*leaves(trees))
             except (RuntimeError, ValueError):
                 self._vectorises = False  # it branches on its data, or selects by a mask
         return torch.stack([of_row(*row) for row in zip(*leaves(trees), strict=True)])
