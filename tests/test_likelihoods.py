@@ -74,6 +74,21 @@ def test_the_score_counts_the_dispersion():
     assert abs(result.risk - np.mean(real)) < np.mean(real) - known.risk
 
 
+def test_a_loss_that_selects_rows_by_a_mask_has_the_same_fit_and_score():
+    class Masked(OwnCounts):
+        def forward(self, output, target):
+            values = torch.zeros_like(target)
+            for rows in (target > 5, target <= 5):
+                logits = output[rows, 0] - self.log_theta
+                values[rows] = -torch.distributions.NegativeBinomial(self.log_theta.exp(), logits=logits).log_prob(
+                    target[rows]
+                )
+            return values
+
+    masked, plain = (fixed(loss(), sample("negative_binomial", 40))[1] for loss in (Masked, OwnCounts))
+    assert (masked.risk, masked.training_loss) == pytest.approx((plain.risk, plain.training_loss))
+
+
 def test_counts_without_extra_spread_give_the_poisson_fit():
     x, _ = sample("ridge")
     y = np.exp(1 + x[:, 0] / 2).round()

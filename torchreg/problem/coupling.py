@@ -103,7 +103,7 @@ class CoupledFunction(CoupledFamily):
         """`outputs` are rows of the model's, one for each target."""
         self.function, self.constants = function, function.constants
         self.by_row = function.loss.own is None or not function.loss.own.reduces
-        self.summed = Autodiff(lambda at, y: len(at) * function.mean(at, y), outputs[:, :1], None)
+        self.summed = Autodiff(function, outputs, targets)
         slopes = self.summed.gradient(outputs, targets)
         self.ignores_shift = slopes.sum(0).abs() < 1e-9 * slopes.abs().sum(0)
         if self.ignores_shift.any():  # the slopes also cancel where a shift happens to be at its best

@@ -4,7 +4,7 @@ Outputs are (..., n, K) and values (..., n). `curvature` is the diagonal of `hes
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -41,8 +41,8 @@ def _mean(values: Tensor) -> Tensor:
     return values.squeeze(-1) if values.shape[-1] == 1 else values.mean(-1)
 
 
-def _share(derivative: Tensor) -> Tensor:
-    return derivative if derivative.shape[-1] == 1 else derivative / derivative.shape[-1]
+def _share(slopes: Tensor) -> Tensor:
+    return slopes if slopes.shape[-1] == 1 else slopes / slopes.shape[-1]
 
 
 class Square(Family):
@@ -135,6 +135,14 @@ class Softmax(Family):
         return torch.diag_embed(chance) - chance[:, :, None] * chance[:, None, :]
 
 
+class ColumnLoss(Protocol):
+    constants: int
+
+    def __call__(self, outputs: Tensor, targets: Any) -> Tensor: ...
+
+    def total(self, outputs: Tensor, targets: Any) -> Tensor: ...
+
+
 class Autodiff(Family):
     """Examples do not mix, so the gradient of the summed loss holds every example's own.
 
@@ -142,14 +150,12 @@ class Autodiff(Family):
     The results stay differentiable if `outputs` requires gradients.
     """
 
-    def __init__(
-        self, function: Callable[[Tensor, Any], Tensor], outputs: Tensor, targets: Any, constants: int = 0
-    ) -> None:
+    def __init__(self, function: ColumnLoss, outputs: Tensor, targets: Any) -> None:
         """`outputs` and `targets` are a few rows, on which the coupling of outputs is probed."""
-        self.function, self.constants = function, constants
+        self.function, self.constants = function, function.constants
         self.separable = outputs.shape[1] == 1
         self._latest: tuple[Tensor, int, Any, Tensor] | None = None
-        if not self.separable and not constants:
+        if not self.separable and not self.constants:
             first, second = (seeded_normal(outputs.shape, seed, outputs.device) for seed in (0, 1))
             along_first, along_second = self.products(outputs, targets, [first, second])
             self.separable = torch.allclose(along_first * second, along_second * first, rtol=1e-7, atol=0)
@@ -163,7 +169,7 @@ class Autodiff(Family):
     def gradient(self, outputs: Tensor, targets: Any) -> Tensor:
         with torch.enable_grad():
             at = self._leaf(outputs)
-            return _derivative(self.function(at, targets).sum(), at, outputs.requires_grad)
+            return derivative(self.function.total(at, targets), at, outputs.requires_grad)
 
     def curvature(self, outputs: Tensor, targets: Any) -> Tensor:
         if self.separable:
@@ -187,9 +193,9 @@ class Autodiff(Family):
         """The Hessian times each direction."""
         with torch.enable_grad():
             at = self._leaf(outputs)
-            gradient = _derivative(self.function(at, targets).sum(), at, True)
+            gradient = derivative(self.function.total(at, targets), at, True)
             try:
-                return [_derivative((gradient * along).sum(), at, outputs.requires_grad) for along in directions]
+                return [derivative((gradient * along).sum(), at, outputs.requires_grad) for along in directions]
             except RuntimeError as error:
                 if "not implemented" not in str(error):
                     raise
@@ -201,7 +207,7 @@ class Autodiff(Family):
         return (outputs + 1e-30).requires_grad_()
 
 
-def _derivative(value: Tensor, at: Tensor, differentiable: bool) -> Tensor:
+def derivative(value: Tensor, at: Tensor, differentiable: bool) -> Tensor:
     if not value.requires_grad:
         return torch.zeros_like(at)
     return torch.autograd.grad(value, at, retain_graph=True, create_graph=differentiable, materialize_grads=True)[0]

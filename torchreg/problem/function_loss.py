@@ -47,19 +47,19 @@ class RowByRow:
     """Calls `function(*trees, **common)` on each row of the trees alone, and stacks the results."""
 
     def __init__(self, function: Callable[..., Tensor]) -> None:
-        self.function, self._vectorises = function, True
+        self.function, self.vectorises = function, True
 
     def __call__(self, *trees: Any, **common: Any) -> Tensor:
         def of_row(*tensors: Tensor) -> Tensor:
             return self.function(*with_leaves(trees, tensors), **common)
 
-        if self._vectorises:
+        if self.vectorises:
             try:
                 with warnings.catch_warnings():
                     warnings.filterwarnings("ignore", "There is a performance drop")
                     return vmap(of_row)(*leaves(trees))
             except (RuntimeError, ValueError):
-                self._vectorises = False  # it branches on its data, or selects by a mask
+                self.vectorises = False  # it branches on its data, or selects by a mask
         return torch.stack([of_row(*row) for row in zip(*leaves(trees), strict=True)])
 
 

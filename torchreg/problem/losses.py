@@ -117,7 +117,7 @@ def bind_loss(
     if loss.couples:
         return CoupledLosses(CoupledFunction(function, tiled(function.sample, n), targets), targets, weights)
     sample_targets = take_rows(targets, slice(len(function.sample)))
-    family = Autodiff(function, function.sample, sample_targets, function.constants)
+    family = Autodiff(function, function.sample, sample_targets)
     family.one_minimum |= getattr(loss.function, "one_minimum", False)
     if loss.own is not None and _is_cornered(family, function.sample, sample_targets):
         raise InputError(f"The loss has no curvature in the model's output. {STAND_INS}")
