@@ -6,7 +6,7 @@ from scipy.special import expit, log_softmax
 from .problems import Case
 
 FOLDS = 10
-GRID = np.exp(np.arange(5, -12, -0.7))  # times the summed variance of the features
+GRID = np.exp(np.arange(5, -22, -0.7))  # times the summed variance of the features
 
 
 def loss_terms(loss: str, f: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -33,7 +33,7 @@ def _size(rng: Rng, low: int, high: int) -> int:
 
 
 def _features(rng: Rng, n: int, d: int) -> np.ndarray:
-    x = rng.standard_normal((n + TESTED, d)) * np.geomspace(1, 10 ** -rng.uniform(0, 2), d)
+    x = rng.standard_normal((n + TESTED, d)) * np.geomspace(1, 10 ** -rng.uniform(0, rng.choice([2, 2, 4])), d)
     return x @ np.linalg.qr(rng.standard_normal((d, d)))[0] if rng.random() < 0.7 else x
 
 
@@ -57,7 +57,8 @@ def linear(rng: Rng) -> Case:
     loss = str(rng.choice(["ridge", "logistic", "poisson", "softmax"], p=[0.35, 0.35, 0.15, 0.15]))
     n, d = _size(rng, 25, 500), _size(rng, 2, {"ridge": 150, "softmax": 25}.get(loss, 60))
     x = _features(rng, n, d)
-    return Case(loss, x * 10 ** rng.uniform(-2, 2), _targets(rng, loss, _signal(rng, x)), n)
+    f = _signal(rng, x / x.std(0) ** rng.integers(2))  # in half of them, small features matter as much as large ones
+    return Case(loss, x * 10 ** rng.uniform(-2, 2), _targets(rng, loss, f), n)
 
 
 def outliers(rng: Rng) -> Case:

@@ -9,8 +9,7 @@ import math
 import torch
 
 from ..newton import refit
-from ..problem.families import Autodiff
-from ..problem.problem import Point, Problem
+from ..problem.problem import Point
 from .estimators import LeaveOneOut, Trial
 from .held_out import FOLD_TOLERANCE
 
@@ -23,16 +22,10 @@ MOST_MISS = 0.3  # of the optimism, unless the risk's own standard error is larg
 MOST_READING_MISS = 0.01  # a penalty that reads the data has a flat score, whose minimum small errors move far
 
 
-def is_convex(problem: Problem) -> bool:
-    """Whether a refit can be taken to end at the same place from any start."""
-    family = problem.losses.family
-    return problem.map.affine and (family.separable or not isinstance(family, Autodiff))
-
-
 def one_step_holds(trial: Trial, estimator: LeaveOneOut, searched: bool = True) -> bool:
     """`searched` says that the score must also be good enough to show where its minimum lies."""
     point, problem, term = trial.point, trial.point.problem, estimator.penalties.term(trial.strengths)
-    optimism, convex = trial.risk - trial.training_loss, is_convex(problem)
+    optimism, convex = trial.risk - trial.training_loss, problem.map.affine and problem.losses.family.one_minimum
     if not math.isfinite(optimism) or (
         estimator.form.rough and trial.training_loss < LEAST_TRAINING_SHARE * trial.risk
     ):

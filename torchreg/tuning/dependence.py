@@ -4,6 +4,7 @@ Each test begins with a screen that reads only what a fit has already computed, 
 """
 
 import math
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -45,7 +46,7 @@ def _repeats(trial: Trial, outputs: np.ndarray) -> Dependence | None:
     if not _matter((2 * np.count_nonzero(gaps <= tie) - np.count_nonzero(gaps <= 2 * tie)) / n, trial):
         return None
     point = trial.point
-    direction = seeded_normal((len(point.theta), 3), 0, point.theta.device) * _units(point)[:, None]
+    direction = seeded_normal((len(point.theta), 2), 0, point.theta.device) * _units(point)[:, None]
     targets = _target_ids(point)
     groups = _ids(_projected(point, direction), targets)
     sizes = groups.bincount()
@@ -76,7 +77,7 @@ def _are_by_chance(point: Point, direction: Tensor, groups: Tensor, targets: Ten
     if isinstance(point.design, HeadDesign):  # the same features are dropped for every output
         columns[point.design.index] = columns[: point.design.index.shape[1]].clone()
     parts = (_projected(point, direction * (columns % 4 != quarter)[:, None])[one_each] for quarter in range(4))
-    return sum(shared(_ids(part, torch.zeros_like(one_each))) for part in parts) / 4 >= least
+    return any(total >= least for total in accumulate(shared(_ids(part, 0 * one_each)) / 4 for part in parts))
 
 
 def _time_order(trial: Trial, outputs: np.ndarray) -> Dependence | None:
