@@ -2,12 +2,13 @@
 
 import math
 
+from ..problem.families import Poisson
 from ..result import CurvePoint, Status
-from .estimators import Trial
+from .estimators import Trial, summarise
 from .loop import Found, Loop
 
 FAR = 4.0  # in log strength
-MOST_FITS = 6  # on each side, and again to find the crossing
+MOST_FITS = 6  # on each side, and twice as many to find the crossing
 LEVEL = 0.02  # standard errors; a side that changes less has reached its limit, and a crossing is found
 
 
@@ -45,23 +46,24 @@ class Curve:
 
     def one_standard_error(self) -> Found[Trial]:
         """The fit at the largest strength that scores within one standard error of the best."""
-        error = self.best.risk_error
+        error = _rule_error(self.best)
         level = self.best.risk + error
-        for _ in range(MOST_FITS):
-            low = max(at for at, point in self.points.items() if point.risk <= level)
-            high = min((at for at in self.points if at > low), default=None)
-            if high is None:
-                return self._found(self._trials.get(low) or self._fit(low), Status.AT_INFINITY)
-            below, above = self.points[low].risk, self.points[high].risk
-            if low in self._trials and level - below < 2 * LEVEL * error:
+        # A scan's predictions only say where to look first.
+        self._fit(min((at for at, point in self.points.items() if at > 0 and point.risk > level), default=FAR))
+        for fits in range(2 * MOST_FITS + 1):
+            low = max(at for at, trial in self._trials.items() if trial.risk <= level)
+            high = min((at for at in self._trials if at > low), default=None)
+            short = level - self._trials[low].risk
+            if short < 2 * LEVEL * error or fits == 2 * MOST_FITS or (high is None and low > 3 * FAR):
                 break
-            self._fit(low + (high - low) * min(max((level - LEVEL * error - below) / (above - below), 0.1), 0.9))
-            # Real fits overrule the scores that a scan has predicted.
-            for at in {low, high} - self._trials.keys() if not self.best.point.problem.is_least_squares else ():
-                self._fit(at)
-        low = max(at for at, trial in self._trials.items() if self.points[at].risk <= level)
-        failed = self.found.status is Status.NOT_CONVERGED
-        return self._found(self._trials[low], Status.NOT_CONVERGED if failed else Status.CONVERGED)
+            if high is None:
+                self._fit(low + FAR / 2)
+            else:
+                share = (short - LEVEL * error) / (self._trials[high].risk - self._trials[low].risk)
+                self._fit(low + (high - low) * min(max(share, 0.2), 0.8))
+        status = Status.AT_INFINITY if high is None and low > 3 * FAR else Status.CONVERGED
+        kept = self.found.status in (Status.NOT_CONVERGED, Status.AT_INFINITY)
+        return self._found(self._trials[low], self.found.status if kept else status)
 
     def _fit(self, position: float) -> Trial:
         near = self._trials[min(self._trials, key=lambda at: abs(at - position))]
@@ -72,3 +74,13 @@ class Curve:
 
     def _found(self, trial: Trial, status: Status) -> Found[Trial]:
         return Found(trial, status, tuple(sorted(point for point in self.points.values() if math.isfinite(point.risk))))
+
+
+def _rule_error(trial: Trial) -> float:
+    """Most of the spread of Poisson losses is a term in the counts alone, so theirs is that of the deviance."""
+    problem, rows = trial.point.problem, slice(None) if trial.scored is None else trial.scored
+    if not isinstance(problem.losses.family, Poisson):
+        return trial.risk_error
+    deviances = trial.left_out.values - problem.losses.values(problem.losses.targets.clamp(min=1e-300).log())
+    groups = None if problem.groups is None else problem.groups[rows].unique(return_inverse=True)[1]
+    return summarise(deviances[rows], deviances[0], groups)[1]

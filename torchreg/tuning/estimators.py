@@ -8,6 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from ..cost import STEP
 from ..curvature.base import Curvature, Form, Purpose, Reused
 from ..curvature.leave_out import scalar_shifts
 from ..newton import Fit, confirmed, outruns_float32, refit
@@ -18,6 +19,7 @@ from ..regularizers.terms import PenaltyTerm
 from ..result import Terms
 from .loop import Estimate, Estimator, FinalFit, Found, Loop
 
+CHEAP = 10 * STEP  # a factorization of a few milliseconds
 CENTRED = 1e-4  # of the squared sum that independent rows would have
 NUDGE, COSTLY_NUDGE = 1e-3, 0.02  # in log strength, for the score's slope; costly products may be float32
 
@@ -123,7 +125,7 @@ class LeaveOneOut(ExactEstimator):
 
     def __init__(self, start: Point, penalties: Penalties, form: Form) -> None:
         self.start, self.penalties, self.form, self.costly = start, penalties, form, form.costly
-        self.fitter, self.cheap = form.fitter, not form.costly and start.problem.map.affine
+        self.fitter, self.cheap = form.fitter, form.work < CHEAP and start.problem.map.affine
         self.centred = is_centred(start, penalties)
         form.begin()
         self.nudge = COSTLY_NUDGE if form.costly else NUDGE
@@ -169,6 +171,7 @@ class LeaveOneOut(ExactEstimator):
             slopes, bends = point.gradient, point.curvature
             leverage = (shifts / (slopes + shifts * bends)).nan_to_num(0) + 1 / bends.sum(0)
             shifts = scalar_shifts(leverage, slopes - bends * slopes.sum(0) / bends.sum(0), bends)
+            shifts = shifts - shifts.mean(0)  # or they would score by chance against targets that are not centred
         return point.shifted(shifts)
 
     def _nudged(self, trial: Trial, moving: PenaltyTerm) -> Point:

@@ -26,7 +26,7 @@ from ..problem.products import float32_is_full
 from ..regularizers.bands import Bands, bands_of
 from ..regularizers.penalties import Penalties, Strengths
 from ..result import CurvePoint, Status, Terms
-from .estimators import COSTLY_NUDGE, NUDGE, ExactEstimator, Searcher, Trial, summarise
+from .estimators import COSTLY_NUDGE, NUDGE, ExactEstimator, Searcher, Trial, is_centred, summarise
 from .loop import FinalFit, Found, Loop
 from .scan import BELOW, scan
 
@@ -167,6 +167,8 @@ class Ridge(ExactEstimator):
     @classmethod
     def offers(cls, start: Point, penalties: Penalties, strengths: Strengths, limit: int) -> Iterator["Ridge"]:
         origin = start if isinstance(start, Origin) else Origin.of(start.problem)
+        if origin is not None and is_centred(start, penalties):
+            return
         if origin is not None and (bands := bands_of(penalties, origin.design.index)) is not None:
             yield cls(origin, penalties, strengths, bands, False, limit)
             if suits_dual(origin, bands.members.sum(0, keepdim=True)):

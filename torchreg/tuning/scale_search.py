@@ -9,7 +9,7 @@ import numpy as np
 from ..result import Status
 from .estimators import Trial
 from .line import Precision
-from .scan import BELOW, Scan
+from .scan import BELOW, WIDEST, Scan
 
 INTERPOLATES = 0.03  # the training loss, as a share of the risk
 TIED = 0.25  # standard errors
@@ -81,7 +81,9 @@ class ScaleSearch:
         if self.probe(position for position in spread if position < reached):
             return None
         miss = abs(trial.risk - found.predicted)
-        falling = exact and found.best == found.bounds[0] and found.points[0][1] < 0.999 * found.points[1][1]
+        # At the weak end of the grid, the score may still be falling, or the grid have run out of digits.
+        falling = exact and found.best == found.bounds[0]
+        falling = falling and (found.best <= -WIDEST or found.points[0][1] < 0.999 * found.points[1][1])
         if exact and not falling and miss <= max(gain, 1e-6 * abs(trial.risk)):
             self.best, self.points = trial, self.points + found.points
             ends = dict(zip(found.bounds, (Status.AT_ZERO, Status.AT_INFINITY), strict=True))
