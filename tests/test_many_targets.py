@@ -116,3 +116,11 @@ def test_constant_targets_and_features_in_other_units_are_fitted():
     reg = Regularized(nn.Linear(10, 40).double(), nn.MSELoss(), L2(per="output"))
     reg.fit((x * units, y))
     assert error(reg, (new_x * units, new_y)) < 1.08
+
+
+def test_centred_wide_features_without_an_intercept_score_as_with_one():
+    (x, y), _ = data(30, 80, 40)
+    x, y = x - x.mean(0), y - y.mean(0)
+    free, without = (Regularized(nn.Linear(80, 40, bias).double(), nn.MSELoss()).fit((x, y)) for bias in (True, False))
+    assert "eigenbasis" in without.plan
+    assert without.risk == pytest.approx(free.risk, rel=1e-4)

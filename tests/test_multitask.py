@@ -3,8 +3,9 @@ import pytest
 import torch
 from helpers import LOSSES, objective_gradient, wrap
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
-from torchreg import Regularized, TaskAffinity
+from torchreg import InputError, Regularized, TaskAffinity
 from torchreg.models import MultiTaskLinear
 
 
@@ -91,3 +92,44 @@ def test_a_task_head_inside_a_module():
 def test_one_task_is_plain_ridge():
     x, task, y = clustered("ridge", 1, 5, 60)
     assert multi_task("ridge", 1, 5).fit((x, task, y)).risk == pytest.approx(wrap("ridge").fit((x, y)).risk, rel=1e-6)
+
+
+@pytest.mark.parametrize("bad", [-1, 4])
+def test_a_bad_task_id_never_reaches_a_kernel(bad, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "index_select", lambda *given: pytest.fail("the id was used"))
+    model, x, task = MultiTaskLinear(3, 4), torch.randn(2, 3), torch.tensor([0, bad])
+    for call in (model, torch.vmap(lambda row, own: model(row[None], own))):
+        with pytest.raises(InputError, match="from 0 to 3"):
+            call(x, task)
+
+
+def test_the_penalty_is_right_under_autocast():
+    x, task, y = clustered("ridge", 8, 6, 400)
+    reg = Regularized(MultiTaskLinear(6, 8), nn.MSELoss(), TaskAffinity())
+    named = reg.fit((x, task, y)).strength_by_name
+    weight, bias = reg.model.weight.detach().double(), reg.model.bias.detach().double()
+    expected = (weight.T @ named["tasks"].double() @ weight).trace() + named["intercepts"] * 7 * bias.var()
+    with torch.autocast("cpu", torch.bfloat16):
+        assert reg.penalty().item() == pytest.approx(expected.item() / 2 / 400, rel=1e-4)
+
+
+def test_many_tasks_make_their_matrix_only_for_the_result_and_the_saved_state():
+    class Counter(TorchFunctionMode):
+        made = set()  # noqa: RUF012
+        kept = []  # noqa: RUF012 - so that no address is used again
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            made = function(*args, **kwargs or {})
+            if isinstance(made, torch.Tensor) and made.is_floating_point() and made.numel() >= 600**2:
+                self.kept.append(made)
+                self.made.add(made.untyped_storage().data_ptr())
+            return made
+
+    x, task, y = clustered("ridge", 600, 3, 6000)
+    reg = multi_task("ridge", 600, 3)
+    with Counter():
+        result = reg.fit((x, task, y))
+    assert len(Counter.made) <= 4
+    assert {step.strength.shape for step in result.history} == {(600,)}
+    assert result.strength.equal(reg.strength)
+    assert objective_gradient(reg, x, task, y) < 1e-4

@@ -36,9 +36,10 @@ class Curvature:
         """The diagonal of A^-1."""
         raise NotImplementedError
 
-    def covariance_sum(self, index: Tensor) -> Tensor:
-        """The sum of A^-1[row, row] over the rows of `index`."""
-        return self.variances()[index].sum(0).diag()
+    def covariance_sum(self, index: Tensor, directions: Tensor | None = None) -> Tensor:
+        """S, the sum of A^-1[row, row] over the rows of `index`; or U^T S U for these `directions` U."""
+        variances = self.variances()[index].sum(0)
+        return variances.diag() if directions is None else directions.T * variances @ directions
 
     def span(self) -> tuple[float, float] | None:
         """The factors on the penalty between which the fit changes; None if `scan` is not offered."""

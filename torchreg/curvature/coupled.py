@@ -85,6 +85,7 @@ class Coupled(Curvature):
     def variances(self) -> Tensor:
         return self.factor.root.square().sum(1)
 
-    def covariance_sum(self, index: Tensor) -> Tensor:
+    def covariance_sum(self, index: Tensor, directions: Tensor | None = None) -> Tensor:
         rows = self.factor.root[index.T].flatten(1)
+        rows = rows if directions is None else directions.T @ rows
         return rows @ rows.T

@@ -138,10 +138,10 @@ class Outputs(Curvature):
     def variances(self) -> Tensor:
         return self.design.scatter(torch.stack([block.variances() for block in self.blocks]))
 
-    def covariance_sum(self, index: Tensor) -> Tensor:
+    def covariance_sum(self, index: Tensor, directions: Tensor | None = None) -> Tensor:
         units = torch.zeros_like(self.point.theta)
         columns = [self.solve(units.index_fill(0, column, 1))[index].sum(0) for column in index.T]
-        return torch.stack(columns)
+        return torch.stack(columns) if directions is None else directions.T @ torch.stack(columns) @ directions
 
     def span(self) -> tuple[float, float] | None:
         offered = len(self.blocks) == 1 and self.term.quadratic and self.point.problem.groups is None

@@ -34,14 +34,18 @@ class Piece(NamedTuple):
 class Smoother:
     """Factors are (G, 1), or (G, k) with one for each output."""
 
-    def __init__(self, origin: Origin, basis: Basis, outputs: Tensor | None, dtype: torch.dtype) -> None:
-        """`outputs` lists its own, if not all. Residuals are made in `dtype`."""
+    def __init__(self, origin: Origin, basis: Basis, outputs: Tensor | None, dtype: torch.dtype, centred: bool) -> None:
+        """`outputs` lists its own, if not all. Residuals are made in `dtype`.
+
+        `centred` says that the features' means were taken off, which was an intercept's fit that each row must leave.
+        """
         self.origin, self.basis, self.outputs, self.dtype = origin, basis, outputs, dtype
         self.own = slice(None) if outputs is None else outputs
         self.targets = origin.targets[:, self.own]
         self.count = self.targets.shape[1]
         self.parts = [slice(start, start + OUTPUTS_AT_ONCE) for start in range(0, self.count, OUTPUTS_AT_ONCE)]
         self.projected = _joined([self._project(self.targets[:, part]) for part in self.parts])
+        self.means = self.targets.mean(0) if centred else None
         self.least_remainder = 1.0  # 1 - leverage, where it was a float32 difference
 
     def listed(self, part: slice | Tensor) -> slice | Tensor:
@@ -91,15 +95,19 @@ class Smoother:
             loads = chunk.square().mul_(-basis.weights[rows, None].to(dtype))
             for part, gain, steps in columns:
                 remainders, targets = _times(loads, gain), self.targets[rows, None, part].to(dtype)
-                if not basis.complete:
-                    remainders += 1
+                if rest := (not basis.complete) - (self.means is not None) / self.origin.problem.n:
+                    remainders += rest
                     if dtype != torch.float64:
                         self.least_remainder = min(self.least_remainder, float(remainders.min()))
+                means = None if self.means is None else self.means[part].to(dtype)
                 remainders = remainders.clamp_(min=LEAST_REMAINDER).expand(-1, len(factors), -1)
                 for some in (slice(start, start + together) for start in range(0, len(factors), together)):
                     fitted = _times(chunk, steps[:, some])
                     fitted = fitted if basis.complete else fitted.add_(targets)
-                    yield Piece(rows, some, part, fitted, fitted / remainders[:, some])
+                    left_out = (fitted if means is None else fitted - means) / remainders[:, some]
+                    if means is not None:  # no strength can fit them, so only their square counts
+                        left_out = left_out.hypot(means).copysign_(left_out)
+                    yield Piece(rows, some, part, fitted, left_out)
 
     def _without_groups(self, factors: Tensor, held: Tensor) -> Iterator[Piece]:
         """Each distinct `held` factor takes one factorization."""

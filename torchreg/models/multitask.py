@@ -36,8 +36,10 @@ class MultiTaskLinear(nn.Linear):
         if task.is_floating_point() and task.frac().any():
             raise InputError("Task ids must be whole numbers. Pass the data as (x, task, y).")
         task = task.reshape(-1).long()
-        try:
-            outputs = (x * self.weight.index_select(0, task)).sum(-1)
-        except IndexError as error:
-            raise InputError(f"Task ids must run from 0 to {self.tasks - 1}. Recode them.") from error
+        # A CUDA kernel that meets a bad index ends the process, so the ids are read first.
+        if len(task) and not torch.compiler.is_compiling():
+            low, high = map(int, torch.func.debug_unwrap(task).aminmax())  # under vmap, those of the whole batch
+            if low < 0 or high >= self.tasks:
+                raise InputError(f"Task ids must run from 0 to {self.tasks - 1}. Recode them.")
+        outputs = (x * self.weight.index_select(0, task)).sum(-1)
         return outputs if self.bias is None else outputs + self.bias.index_select(0, task)

@@ -13,7 +13,7 @@ from ..regularizers.terms import PenaltyTerm
 class Coordinates:
     def __init__(self, penalties: Penalties) -> None:
         self.penalties = penalties
-        self.sizes = [len(_free(item.unit())) for item in penalties]
+        self.sizes = [len(_free(item.dense(item.unit()))) for item in penalties]
         self.size = sum(self.sizes)
 
     def flatten(self, strengths: Strengths) -> Tensor:

@@ -108,7 +108,7 @@ def expansion_of(problem: Problem, mass: Tensor, coordinates: Coordinates, limit
     these are iterated until they agree with the optimum that they lead to.
     """
     _require_memory(problem, coordinates, limit)
-    unit = coordinates.flatten([item.unit() for item in coordinates.penalties])
+    unit = coordinates.flatten([item.dense(item.unit()) for item in coordinates.penalties])
     expansion = expand(find_minimum(problem, mass), coordinates, unit)
     if coordinates.size == 1 or not expansion.minimum.flat.shape[1]:
         return expansion

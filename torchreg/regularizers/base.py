@@ -19,7 +19,7 @@ class Posterior:
     theta: Tensor
     dispersion: Tensor  # (p,): the noise level of the output that each parameter serves
     variances: Callable[[], Tensor]  # the diagonal of A^-1
-    covariance_sum: Callable[[Tensor], Tensor]  # the sum of A^-1[row, row] over the rows of an index
+    covariance_sum: Callable[..., Tensor]  # as `Curvature.covariance_sum`
 
 
 class Penalty:
@@ -48,7 +48,15 @@ class Penalty:
 
     def unit(self) -> Tensor:
         """The strength that stands for the plain number 1."""
-        return torch.ones(self.shape, dtype=torch.float64, device=self.layout.device)
+        return torch.ones(self.shape, dtype=self.layout.wide, device=self.layout.device)
+
+    def dense(self, strength: Tensor, out: Tensor | None = None) -> Tensor:
+        """A strength in its `shape`, if a search holds it in a smaller form. Any form scales by multiplication."""
+        return strength if out is None else out.copy_(strength)
+
+    def sizes(self, strength: Tensor) -> Tensor:
+        """The strength, or the diagonal of a matrix."""
+        return strength.diagonal() if strength.ndim == 2 else strength
 
     def natural_strength(self, n: int) -> Tensor | None:
         """Where a search on n examples should begin, if the penalty has a scale of its own."""
@@ -67,8 +75,7 @@ class Penalty:
 
     def summary(self, strength: Tensor) -> Tensor:
         """One number for the overall size of a strength."""
-        sizes = strength.diagonal() if strength.ndim == 2 else strength
-        return sizes.log().mean().exp() if strength.ndim else strength
+        return self.sizes(strength).log().mean().exp() if strength.ndim else strength
 
 
 class Regularizer:

@@ -2,20 +2,59 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
+LEAST_GAP = 1e-6  # below the largest eigenvalue, as a share of it; a smaller one is the rounding of a stored strength
 
-@dataclass(frozen=True)
+
 class Coupling:
     """The (m, m) `matrix` acts on each row of `theta[index]`; `index` is (rows, m)."""
 
-    index: Tensor
-    matrix: Tensor
+    def __init__(self, index: Tensor, matrix: Tensor) -> None:
+        self.index, self.matrix = index, matrix
 
     def __iter__(self) -> Iterator[Tensor]:
         return iter((self.index, self.matrix))
+
+    def scaled(self, factor: Tensor) -> "Coupling":
+        return Coupling(self.index, factor * self.matrix)
+
+    def times(self, rows: Tensor) -> Tensor:
+        return rows @ self.matrix
+
+    def diagonal(self) -> Tensor:
+        return self.matrix.diagonal()
+
+    def factored(self) -> "Factored":
+        values, vectors = torch.linalg.eigh(self.matrix)
+        below = values < (1 - LEAST_GAP) * values[-1]
+        return Factored(self.index, values[-1], vectors[:, below] * (1 - values[below] / values[-1]).sqrt())
+
+
+class Factored(Coupling):
+    """`level` (Id - B B^T) for a few `directions` B. The matrix is only made if it is read."""
+
+    def __init__(self, index: Tensor, level: Tensor, directions: Tensor) -> None:
+        self.index, self.level, self.directions = index, level, directions
+
+    @cached_property
+    def matrix(self) -> Tensor:  # type: ignore[override]
+        return self.times(torch.eye(len(self.directions), dtype=self.level.dtype, device=self.level.device))
+
+    def scaled(self, factor: Tensor) -> Coupling:
+        return Factored(self.index, factor * self.level, self.directions)
+
+    def times(self, rows: Tensor) -> Tensor:
+        return self.level * rows.addmm(rows @ self.directions, self.directions.T, alpha=-1)
+
+    def diagonal(self) -> Tensor:
+        return self.level * (1 - self.directions.square().sum(1))
+
+    def factored(self) -> "Factored":
+        return self
 
 
 @dataclass(frozen=True)
@@ -29,19 +68,18 @@ class PenaltyHessian:
         return PenaltyHessian(self.base + other.base, self.couplings + other.couplings)
 
     def __mul__(self, factor: Tensor) -> "PenaltyHessian":
-        couplings = tuple(Coupling(index, factor * matrix) for index, matrix in self.couplings)
-        return PenaltyHessian(factor * self.base, couplings)
+        return PenaltyHessian(factor * self.base, tuple(each.scaled(factor) for each in self.couplings))
 
     def __matmul__(self, vector: Tensor) -> Tensor:
         product = self.base * vector
-        for index, matrix in self.couplings:
-            product = product.index_put((index,), vector[index] @ matrix, accumulate=True)
+        for each in self.couplings:
+            product = product.index_put((each.index,), each.times(vector[each.index]), accumulate=True)
         return product
 
     def diagonal(self) -> Tensor:
         diagonal = self.base
-        for index, matrix in self.couplings:
-            diagonal = diagonal.index_put((index,), matrix.diagonal(), accumulate=True)
+        for each in self.couplings:
+            diagonal = diagonal.index_put((each.index,), each.diagonal(), accumulate=True)
         return diagonal
 
     def added_to(self, gram: Tensor) -> Tensor:
@@ -57,7 +95,7 @@ class PenaltyHessian:
         if not self.couplings:
             return True
         owner = rows.flatten().argsort() // rows.shape[1]
-        return all(bool((owner[index] == owner[index[:, :1]]).all()) for index, _ in self.couplings)
+        return all(bool((owner[each.index] == owner[each.index[:, :1]]).all()) for each in self.couplings)
 
     def by_row(self, rows: Tensor) -> Tensor:
         """The Hessian of each row that it `separates`: (K, D) if diagonal, else (K, D, D)."""

@@ -19,6 +19,7 @@ from .terms import PenaltyTerm, Sum
 
 AnyRegularizer = Regularizer | PenaltyFunction | Mapping[str, Regularizer | PenaltyFunction]
 Strengths = Sequence[Tensor]  # one float64 tensor for each penalty
+MOST_KEPT = 2**16  # entries of a matrix in each step of a history
 
 
 class Penalties:
@@ -83,7 +84,13 @@ class Penalties:
         return [strength * each[entry] for strength, entry in zip(strengths, self.entry_of, strict=True)]
 
     def pack(self, strengths: Strengths) -> Tensor:
-        return torch.cat([strength.reshape(-1) for strength in strengths])
+        """Flat. A factored matrix is multiplied out in place, in the dtype in which it will be kept."""
+        if all(strength.shape == item.shape for item, strength in self.paired(strengths)):
+            return torch.cat([strength.reshape(-1) for strength in strengths])
+        flat = strengths[0].new_empty(self.size, dtype=self.dtype)
+        for (item, strength), part in zip(self.paired(strengths), self.unpack(flat), strict=True):
+            item.dense(strength, part)
+        return flat
 
     def unpack(self, flat: Tensor) -> list[Tensor]:
         if len(flat) != self.size:
@@ -96,15 +103,27 @@ class Penalties:
 
     def public(self, strengths: Strengths) -> Tensor:
         """`result.strength`: the regularizer's own shape, or flat and in order for a dict."""
-        shown = [strength for item, strength in self.paired(strengths) if not item.auxiliary]
-        return self.pack(shown) if self.keyed else shown[0]
+        return self._shown([item.dense(strength) for item, strength in self.paired(strengths)])
 
-    def by_name(self, strengths: Strengths) -> dict[str, Tensor]:
+    def brief(self, strengths: Strengths) -> Tensor:
+        """`public` for a history, which keeps only the diagonal of a large matrix."""
+        return self._shown(self._briefly(strengths))
+
+    def by_name(self, strengths: Strengths, brief: bool = False) -> dict[str, Tensor]:
         named: dict[str, Tensor] = {}
-        for item, strength in self.paired(strengths):
+        for item, strength in self.paired(self._briefly(strengths) if brief else strengths):
             spread = item.labels and not self.keyed
-            named |= zip(item.labels, strength.unbind(), strict=True) if spread else [(item.name, strength)]
+            whole = strength if brief else item.dense(strength)
+            named |= zip(item.labels, whole.unbind(), strict=True) if spread else [(item.name, whole)]
         return named
+
+    def _briefly(self, strengths: Strengths) -> Strengths:
+        pairs = self.paired(strengths)
+        return [item.sizes(each) if math.prod(item.shape) > MOST_KEPT else item.dense(each) for item, each in pairs]
+
+    def _shown(self, strengths: Strengths) -> Tensor:
+        shown = [strength for item, strength in self.paired(strengths) if not item.auxiliary]
+        return torch.cat([strength.reshape(-1) for strength in shown]) if self.keyed else shown[0]
 
     def parse(self, given: Any) -> list[Tensor]:
         """Strengths from one number for all, or from the form of `public` or `by_name`."""
@@ -148,7 +167,7 @@ class Penalties:
             return positive_semidefinite(tensor.reshape(item.shape), "A matrix of strengths")
         if not (tensor.isfinite() & (tensor >= 0)).all():
             raise InputError(f"A strength must be finite and zero or more; got {tensor.tolist()}.")
-        return tensor.double().reshape(item.shape if tensor.numel() > 1 else ()) * item.unit()
+        return tensor.to(self.layout.wide).reshape(item.shape if tensor.numel() > 1 else ()) * item.unit()
 
 
 def _as_regularizer(entry: Any) -> Regularizer:

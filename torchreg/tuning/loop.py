@@ -1,5 +1,6 @@
 """The one loop of every method: a search proposes strengths, and an estimator fits them and estimates the risk."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple, TypeVar
@@ -98,9 +99,9 @@ class Loop(Generic[E]):
     def record(self, estimate: E, terms: Terms | None = None) -> None:
         logged = self.reporter.writer is not None
         terms = terms or (self.estimator.terms(estimate) if logged else None)
-        shown = self.penalties.public(estimate.strengths).to(self.penalties.dtype)
+        shown = self.penalties.brief(estimate.strengths).to(self.penalties.dtype)
         step = Step(shown, estimate.risk, estimate.training_loss, terms)
-        self.reporter.step(step, self.penalties.by_name(estimate.strengths) if logged else {})
+        self.reporter.step(step, self.penalties.by_name(estimate.strengths, brief=True) if logged else {})
 
     def run(self) -> Found[E]:
         return self.plan.search(self)
@@ -110,7 +111,7 @@ class Loop(Generic[E]):
         if self.reporter.writer is not None and self.reporter.steps[-1].risk != estimate.risk:
             self.record(estimate)  # a dashboard's last value is the answer
         fit = self.estimator.final_fit(estimate)
-        shown = [strength.to(penalties.dtype) for strength in estimate.strengths]
+        shown = penalties.unpack(penalties.pack(estimate.strengths).to(penalties.dtype))
         result = Result(
             strength=penalties.public(shown),
             strength_by_name=penalties.by_name(shown),
@@ -118,7 +119,7 @@ class Loop(Generic[E]):
             risk_error=estimate.risk_error,
             training_loss=fit.training_loss,
             terms=None,
-            status=found.status if fit.converged else Status.NOT_CONVERGED,
+            status=found.status if fit.converged and math.isfinite(estimate.risk) else Status.NOT_CONVERGED,
             history=tuple(self.reporter.steps),
             curve=found.curve,
             penalised=penalties.parameters,

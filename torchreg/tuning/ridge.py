@@ -118,7 +118,7 @@ class RidgeTrial(Trial):
         (smoother, _), factors = max(parts, key=lambda pair: pair[0].smoother.count)
         every = slice(None, None, math.ceil(smoother.count / SAMPLED))
         outputs = torch.arange(smoother.count, device=factors.device) if smoother.outputs is None else smoother.outputs
-        sample = Smoother(origin, smoother.basis, outputs[every], smoother.dtype)
+        sample = Smoother(origin, smoother.basis, outputs[every], smoother.dtype, smoother.means is not None)
         return -origin.weights[:, None] * sample.residuals(factors[:, every], left_out=True)
 
     @cached_property
@@ -134,11 +134,18 @@ class Ridge(ExactEstimator):
     start: Origin
 
     def __init__(
-        self, start: Origin, penalties: Penalties, strengths: Strengths, bands: Bands, dual: bool, limit: int
+        self,
+        start: Origin,
+        penalties: Penalties,
+        strengths: Strengths,
+        bands: Bands,
+        dual: bool,
+        limit: int,
+        centred: bool,
     ) -> None:
         """A search begins at `strengths`."""
         self.start, self.penalties, self.strengths = start, penalties, strengths
-        self.bands, self.dual, self.limit = bands, dual, limit
+        self.bands, self.dual, self.limit, self.centred = bands, dual, limit, centred
         features, groups, device = start.design.features, start.problem.groups, start.theta.device
         (n, count), side = start.targets.shape, features.rows if dual else features.columns
         self.name = f"one-step leave-one-{'out' if groups is None else 'group-out'}"
@@ -167,12 +174,13 @@ class Ridge(ExactEstimator):
     @classmethod
     def offers(cls, start: Point, penalties: Penalties, strengths: Strengths, limit: int) -> Iterator["Ridge"]:
         origin = start if isinstance(start, Origin) else Origin.of(start.problem)
-        if origin is not None and is_centred(start, penalties):
+        if origin is None or (bands := bands_of(penalties, origin.design.index)) is None:
             return
-        if origin is not None and (bands := bands_of(penalties, origin.design.index)) is not None:
-            yield cls(origin, penalties, strengths, bands, False, limit)
-            if suits_dual(origin, bands.members.sum(0, keepdim=True)):
-                yield cls(origin, penalties, strengths, bands, True, limit)
+        penalised = bands.members.sum(0, keepdim=True)
+        centred = bool(penalised.all()) and is_centred(origin, penalties)
+        if not centred or origin.problem.losses.weights is None:
+            for dual in (False, True) if suits_dual(origin, penalised) else (False,):
+                yield cls(origin, penalties, strengths, bands, dual, limit, centred)
 
     def searcher(self, usual: Searcher) -> Searcher:
         return lambda loop: self._by_scan(loop) or usual(loop)
@@ -239,7 +247,7 @@ class Ridge(ExactEstimator):
                 part.smoother.basis if part else self._maker.basis(self.start.weights, strengths @ self.bands.members)
             )
             dtype = torch.float32 if fast and self._narrows else basis.dtype
-            self._parts.append(Part(Smoother(self.start, basis, outputs, dtype), strengths))
+            self._parts.append(Part(Smoother(self.start, basis, outputs, dtype, self.centred), strengths))
 
     def _gives_way(self, share: float) -> bool:
         if gives_way := self.precision.gives_way(share):
