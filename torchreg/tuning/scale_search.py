@@ -8,7 +8,7 @@ import numpy as np
 
 from ..result import Status
 from .estimators import Trial
-from .line import Precision
+from .line import LONGEST_STEP, Precision
 from .scan import BELOW, WIDEST, Scan
 
 INTERPOLATES = 0.03  # the training loss, as a share of the risk
@@ -22,7 +22,7 @@ class ScaleSearch:
     def __init__(self, first: Trial, fit: Callable[[float, Trial], Trial], precision: Precision) -> None:
         """`fit` takes a factor on the first strengths, and a trial to start from."""
         self._fit, self.precision = fit, precision
-        self.best = self._latest = self._first = first
+        self.best = self._latest = first
         self._best_at = self._latest_at = 0.0
         self.seen = {0.0: first.risk}
         self.points = [(0.0, first.risk, first.risk_error)]  # fitted or predicted, for the result's curve
@@ -56,10 +56,13 @@ class ScaleSearch:
         """
         allowed = self.best.risk + min(self.precision.enough, TIED * self.best.risk_error)
         rivals = [at for at, risk in self.seen.items() if at > self._best_at + UNSCANNED and risk <= allowed]
-        if rivals and self._best_at < -UNSCANNED:
-            self.best = self._fit(math.exp(min(max(rivals), 0)), self._first)
-            return True
-        return False
+        if not rivals or self._best_at >= -UNSCANNED:
+            return False
+        goal = min(max(rivals), 0)
+        # In short steps, since a fit that nearly separates is a poor start for a distant one.
+        for at in np.linspace(self._best_at, goal, math.ceil((goal - self._best_at) / LONGEST_STEP) + 1)[1:]:
+            self.best = self._fit(math.exp(at), self.best)
+        return True
 
     def add_predictions(self, found: Scan | None) -> None:
         """Continue the curve on both sides of the fits with a scan's scores, where they say what the fits say."""
