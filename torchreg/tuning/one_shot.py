@@ -2,6 +2,8 @@
 
 import math
 
+import torch
+
 from ..curvature.base import Purpose
 from ..curvature.choose import choose_form
 from ..newton import Fit, confirmed, refit
@@ -15,7 +17,7 @@ from .line import LONGEST_STEP
 from .loop import Found, Loop
 
 FEWEST_CLASSES = 4  # with fewer, too few logits are left to have a variance
-FOLDS = 5
+FOLDS, HELD_OUT = 5, 15  # and the rows that are enough to measure a variance
 WEAKEST, STRONGEST = -16.0, 3.0  # log factors on the starting strength
 NEAR = 1.2  # times the variance
 
@@ -47,14 +49,17 @@ class OneShot(ExactEstimator):
         return self._search
 
     def _search(self, loop: Loop[Trial]) -> Found[Trial]:
-        problem, held = self.start.problem, assign_folds(self.start, FOLDS) == 0
-        kept, known = (~held).double(), problem.losses.targets[~held, 0].unique()
-        point = Point(problem.reweighted(kept), self.start.theta, self.start.outputs)
+        problem, fold_of = self.start.problem, assign_folds(self.start, FOLDS)
+        folds = [fold_of == fold for fold in range(min(FOLDS, problem.n, math.ceil(HELD_OUT * FOLDS / problem.n)))]
+        points = [Point(problem.reweighted((~held).double()), self.start.theta, self.start.outputs) for held in folds]
         position, trial = STRONGEST, None
         while True:
             trial = loop.step(self.penalties.scaled(self.strengths, math.exp(position)), trial)
-            point = refit(point, self.penalties.term(trial.strengths).on_rows(kept), self.form, FOLD_TOLERANCE).point
-            room = self.blind / max(float(point.outputs[held][:, known].var(1).mean()), 1e-300)
+            term, variances = self.penalties.term(trial.strengths), []
+            for fold, held in enumerate(folds):
+                points[fold] = refit(points[fold], term.on_rows((~held).double()), self.form, FOLD_TOLERANCE).point
+                variances.append(points[fold].outputs[held][:, problem.losses.targets[~held, 0].unique()].var(1))
+            room = self.blind / max(float(torch.cat(variances).mean()), 1e-300)
             if room < NEAR or position <= WEAKEST:
                 return Found(trial, Status.NOT_CONVERGED)
             # Logits grow like 1 / strength at first, and only like its log once the rows are fitted.

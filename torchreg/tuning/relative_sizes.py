@@ -59,6 +59,8 @@ def verdict(simple: Trial, rich: Trial, factor: float, origin: Strengths, estima
     flattery = sum(len(strength) for strength in rich.strengths if strength.ndim == 1) * simple.dispersion / problem.n
     if flattery < gain + NEGLIGIBLE * abs(simple.risk) or not isinstance(estimator, LeaveOneOut):
         return Verdict(1)
+    if estimator.penalties.term(origin).reads_data:  # it would read the held-out rows too
+        return Verdict(1)
     penalties, form, fold_of = estimator.penalties, estimator.form, assign_folds(estimator.start, FOLDS, True)
     losses = rich.point.values.new_zeros(len(SHARES), problem.n)
     for fold in range(int(fold_of.max()) + 1):
