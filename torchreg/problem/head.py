@@ -100,10 +100,15 @@ def _is_affine_head(head: LayerHead, sample: Batch) -> bool:
     # Both signs and a large scale, so that a clamp or ReLU after the head shows itself.
     for scale in (1.0, -1e4, 1e4):
         parameters = layout.unflatten((scale * noise).to(layout.dtype))
-        expected = features.to(layout.dtype) @ parameters[head.weight].T
-        expected = expected + parameters[head.bias] if head.bias else expected
-        if tasks is not None:
-            expected = expected.gather(1, tasks.long()[:, None])
+        # A product of matrices may round to TF32, so each kind of head is copied in its own way.
+        weight, bias = (
+            parameters[head.weight],
+            parameters[head.bias] if head.bias else offset.new_zeros(len(head.index)),
+        )
+        if tasks is None:
+            expected = features.to(layout.dtype) @ weight.T + bias
+        else:
+            expected = ((features * weight[tasks.long()]).sum(1) + bias[tasks.long()])[:, None]
         outputs = forward(parameters, sample)
         if outputs.shape != expected.shape:
             return False
