@@ -100,7 +100,7 @@ def wrong_labels(train: Data, _: Data) -> dict[str, float]:
         return -chances[np.arange(len(y)), y]
 
     ours, seconds = timed(lambda: RegularizedClassifier().fit(x, y).inspect(x, y).losses)
-    tuner = LogisticRegressionCV(np.logspace(-4, 1, 6), cv=5, scoring="neg_log_loss")
+    tuner = LogisticRegressionCV(Cs=np.logspace(-4, 1, 6), cv=5, scoring="neg_log_loss")
     tuned, theirs = timed(lambda: by_folds(1 / np.ravel(tuner.fit(x, y).C_)[0]))
     scores = {"left-out loss": ours, "5 folds, tuned": tuned, "5 folds, C = 1": by_folds(1)}
     return {name: average_precision_score(flipped, score) for name, score in scores.items()} | {
