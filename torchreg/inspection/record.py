@@ -141,6 +141,7 @@ def in_row_order(data: Any) -> Any:
     """A shuffling `DataLoader` as one that reads its dataset in order; any other data as it is."""
     if type(data) is not DataLoader or not isinstance(data.sampler, RandomSampler | SubsetRandomSampler):
         return data
-    rows = sorted(getattr(data.sampler, "indices", None) or range(len(data.sampler.data_source)))  # type: ignore
+    sampler = data.sampler
+    rows = range(len(sampler.data_source)) if isinstance(sampler, RandomSampler) else sorted(map(int, sampler.indices))
     kept = ("batch_size", "num_workers", "collate_fn", "worker_init_fn", "multiprocessing_context")
     return DataLoader(data.dataset, sampler=rows, **{name: getattr(data, name) for name in kept})
