@@ -33,13 +33,16 @@ def gradients_kept(module: nn.Module) -> Iterator[None]:
 
 
 class Snapshot:
-    """A copy of a module's trained weights, buffers and `requires_grad` flags."""
+    """A copy of a module's trained weights, buffers and `requires_grad` flags.
 
-    def __init__(self, module: nn.Module) -> None:
+    `replaces_own` promises that the module's own buffers are only ever replaced, so that they need no copy.
+    """
+
+    def __init__(self, module: nn.Module, replaces_own: bool = False) -> None:
         self._flags = [(parameter, parameter.requires_grad) for parameter in module.parameters()]
         self._weights = [(parameter, parameter.detach().clone()) for parameter, trained in self._flags if trained]
         self._buffers = [
-            (owner, name, buffer, buffer.clone())
+            (owner, name, buffer, buffer if replaces_own and owner is module else buffer.clone())
             for owner in module.modules()
             for name, buffer in owner.named_buffers(recurse=False)
         ]
@@ -60,9 +63,9 @@ class Snapshot:
 
 
 @contextmanager
-def undone_on_error(module: nn.Module) -> Iterator[None]:
+def undone_on_error(module: nn.Module, replaces_own: bool = False) -> Iterator[None]:
     """Put trained weights, buffers and `requires_grad` flags back after any error or Ctrl-C."""
-    snapshot = Snapshot(module)
+    snapshot = Snapshot(module, replaces_own)
     try:
         yield
     except BaseException:
