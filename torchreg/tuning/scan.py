@@ -40,10 +40,6 @@ def scan(curvature: Curvature, device: torch.device, exact: bool, zooms: int) ->
     scores, errors = predict(grid)
     # A frozen curvature flatters weak penalties most, so there only a true dip counts.
     dips = [at for at in range(1, len(grid)) if scores[at] <= min(scores[at - 1 : at + 2])]
-    if low == -WIDEST:
-        middle, own = grid.index(0) // 2, grid.index(0)
-        if scores[0] + 2 * errors[0] < scores[middle] and abs(scores[middle] - scores[own]) < 0.05 * abs(scores[own]):
-            dips.append(0)  # a plateau, past which the grid ends before the faintest directions are free
     if not exact and not dips:
         return Scan(-2.0, math.nan, [], (grid[0], grid[-1]))
     place = min(range(len(grid)) if exact else dips, key=scores.__getitem__)
