@@ -4,6 +4,7 @@ Peers that are not installed are left out: pip install glum fastridge bbai himal
 """
 
 import argparse
+import multiprocessing
 import pkgutil
 import re
 import sys
@@ -48,7 +49,9 @@ def main() -> None:
 
     print(HEADER, flush=True)
     # A process for each case, because bbai leaves a helper behind that keeps one core busy.
-    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch", "pandas", "sklearn.linear_model"])
+    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
         for module in pkgutil.iter_modules(benchmarks.__path__):
             for name, case in cases_of(module.name, options).items():
                 wanted = case.size in arguments.sizes and (case.job or not arguments.real)

@@ -12,7 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 import torch
 from benchmarks.growth import AXES, Axis
-from benchmarks.harness import _reset_peak, _status
+from benchmarks.harness import memory_status, reset_peak
 
 import torchreg
 
@@ -55,13 +55,13 @@ def memory(name: str, limit: int) -> str:
     job = axis.make(axis.large)
     reg, started = job.wrap(), time.process_time()
     gc.collect()
-    before = _reset_peak()
+    before = reset_peak()
     try:
         result = reg.fit(job.train, memory_limit=limit, progress=False)
     except torchreg.MemoryLimitError:
         return f"refused in {time.process_time() - started:.2f} s"
     kept = 2 * result.strength.nbytes  # in the result and in the wrapper
-    return f"{((_status('VmHWM') - before) * 2**20 - kept) / limit:.2f}"
+    return f"{((memory_status('VmHWM') - before) * 2**20 - kept) / limit:.2f}"
 
 
 def start() -> None:

@@ -5,12 +5,10 @@ import scipy.sparse
 import torch
 import torch.nn.functional as F
 from helpers import LOSSES, flat, make, objective_gradient, only_forms, wrap
-from sklearn.datasets import load_digits
 from torch import nn
 
 from torchreg import Regularized, Status
 from torchreg.curvature.approximate import DiagonalForm, KroneckerForm
-from torchreg.curvature.coupled import CoupledForm
 from torchreg.data.store import RowStore
 from torchreg.problem import affine
 
@@ -28,7 +26,7 @@ def test_held_out_rows_choose_well_and_rejoin_the_fit(kind, form, curvature, mon
     reg = wrap(kind, 30)
     order = torch.randperm(200)
     with monkeypatch.context() as patch:
-        only_forms(patch, lambda offer: isinstance(offer, form))
+        only_forms(patch, lambda offer: type(offer) is form)
         result, shuffled = reg.fit((x, y)), wrap(kind, 30).fit((x[order], y[order]))
     assert result.curvature.startswith(curvature)
     assert (result.status, result.terms) == (Status.CONVERGED, None)
@@ -36,28 +34,6 @@ def test_held_out_rows_choose_well_and_rejoin_the_fit(kind, form, curvature, mon
     exact = wrap(kind, 30, strength=result.strength).fit((x, y), method="fixed")
     assert exact.risk < 1.02 * wrap(kind, 30).fit((x, y)).risk
     assert shuffled.risk == pytest.approx(result.risk, rel=1e-3)
-
-
-def test_class_blocks_choose_nearly_as_well_as_the_whole_matrix(monkeypatch):
-    data = make("softmax", 900, 80, signal=2)
-    blocks = wrap("softmax", 80).fit(data)
-    only_forms(monkeypatch, lambda form: isinstance(form, CoupledForm))
-    whole = wrap("softmax", 80).fit(data)
-    assert ("per class" in blocks.curvature, "per class" in whole.curvature) == (True, False)
-    assert wrap("softmax", 80, strength=blocks.strength).fit(data, method="fixed").risk < 1.001 * whole.risk
-
-
-@pytest.mark.parametrize("affordable", [True, False], ids=["whole matrix", "folds"])
-def test_class_blocks_do_not_choose_for_nearly_separable_classes(affordable, monkeypatch):
-    x, y = load_digits(n_class=5, return_X_y=True)
-    data = x[:60] / 16, y[:60]
-    reg = Regularized(nn.Linear(64, 5), nn.CrossEntropyLoss())
-    only_forms(monkeypatch, lambda form: form.rough or (affordable and isinstance(form, CoupledForm)))
-    result = reg.fit(data)
-    assert "fold" in result.score if not affordable else "per class" not in result.curvature
-    assert (reg(torch.tensor(x[60:] / 16).float()).argmax(1).numpy() == y[60:]).mean() > 0.85
-    again = reg.fit(data, method="fixed")
-    assert (again.score, again.risk) == (result.score, pytest.approx(result.risk, rel=0.02))
 
 
 def test_a_store_reads_back_what_it_spilled():

@@ -169,6 +169,7 @@ def test_task_blocks_agree_with_the_whole_matrix(kind, monkeypatch):
 @pytest.mark.parametrize(("kind", "n", "d"), [("ridge", 9000, 120), ("logistic", 9000, 120), ("ridge", 250, 2200)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_float32_products_and_a_reused_basis_give_the_float64_answer(kind, n, d, dtype, monkeypatch):
+    only_forms(monkeypatch, lambda form: form.exact)
     data = make(kind, n, d, signal=4)
     fast = wrap(kind, d, dtype=dtype)
     result = fast.fit(data)

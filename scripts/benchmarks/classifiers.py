@@ -18,8 +18,7 @@ from .harness import Case, Contender, Contest, Options
 from .linear import tuned_and_fixed
 
 TRAINING_SHARE = 0.7
-# Multiplications in one step, from which a setting cannot be the fastest and would take most of the run.
-FLOAT32_FROM, NO_NEWTON_FROM = 1e7, 2e9
+NEWTON_WEIGHTS = 300
 
 
 def stratified(x: np.ndarray, y: np.ndarray, seed: int, classes: int | None, shots: int | None) -> tuple[Data, Data]:
@@ -68,8 +67,8 @@ JOBS: dict[str, dict[str, Maker]] = {
         "Banking77, 77 classes, 10 rows each *": partial(embeddings, "banking77_minilm", shots=10),
         "Banking77, 77 classes, 5 rows each": partial(embeddings, "banking77_minilm", shots=5),
         "Banking77, 20 classes, 50 rows each": partial(embeddings, "banking77_minilm", classes=20, shots=50),
-        "Tate artists, 150 classes": partial(embeddings, "tate_minilm"),
-        "film genres, 10 classes *": partial(embeddings, "film_genres_minilm"),
+        "Tate artists, 150 classes, 8 rows each": partial(embeddings, "tate_minilm", shots=8),
+        "film genres, 10 classes, 300 rows each *": partial(embeddings, "film_genres_minilm", shots=300),
         "Fashion-MNIST, 10 classes *": partial(embeddings, "fashion_mnist_dinov2"),
         "Fashion-MNIST, 10 classes, 16 rows each": partial(embeddings, "fashion_mnist_dinov2", shots=16),
         "digit images, 10 classes": partial(embeddings, "digits_dinov2"),
@@ -99,17 +98,16 @@ ALSO_BY_OTHER_WAYS = "Banking77, 77 classes, 10 rows each *"
 
 
 def peers(train: Data, test: Data) -> dict[str, Contender]:
-    (n, d), dense = train.x.shape, isinstance(train.x, np.ndarray)
-    size = d * train.outputs
-    solvers = ["lbfgs"] + ["newton-cholesky"] * (n * size**2 + size**3 < NO_NEWTON_FROM)
-    solvers += ["newton-cg"] * (not dense)  # L-BFGS-B is slow to update so many parameters
-    dtypes = ["float32"] + ["float64"] * (not dense or n * size < FLOAT32_FROM)
+    """Settings that cannot be the fastest at a size are left out, since they would take most of the run."""
+    size = train.x.shape[1] * train.outputs
+    settings = [("lbfgs", "float32"), ("newton-cg", "float32")]
+    if size <= NEWTON_WEIGHTS:
+        settings += [("lbfgs", "float64"), ("newton-cholesky", "float64")]
     return {
         f"LogisticRegressionCV {solver}, {dtype}": fitted(
             partial(logistic_cv, solver), train._replace(x=train.x.astype(dtype)), test
         )
-        for solver in solvers
-        for dtype in dtypes
+        for solver, dtype in settings
     }
 
 
@@ -120,8 +118,7 @@ def contest(make: Maker, other_ways: bool, options: Options) -> Contest:
         loader = DataLoader(TensorDataset(torch.tensor(train.x), torch.tensor(train.y)), 128, shuffle=True)
         beside["a DataLoader"] = tuned_and_fixed(train, test, options, loader)[0]
         beside["the estimator"] = fitted(partial(RegularizedClassifier, device=options.device), train, test)
-    tuned, fixed = tuned_and_fixed(train, test, options)
-    return Contest(tuned, peers(train, test), fixed, beside, untuned(train, test))
+    return Contest(tuned_and_fixed(train, test, options)[0], peers(train, test), None, beside, untuned(train, test))
 
 
 def cases(options: Options) -> Iterator[Case]:

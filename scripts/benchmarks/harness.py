@@ -19,11 +19,11 @@ from threadpoolctl import threadpool_limits
 # A contender trains when called, and returns a function that gives its test loss, which is not timed.
 Contender = Callable[[], Callable[[], float]]
 
-ROUND_SECONDS = 1.0  # a contender is run again while it has used less than this
+ROUND_SECONDS = 0.5  # a contender is run again while it has used less than this
 MOST_ROUNDS = 7
-OUT_OF_THE_RACE = 2.0  # a peer so many times slower than the fastest is not run again
-SPINNING_SECONDS = 0.5  # a shorter run is repeated, since the last library's idle threads still spin as it starts
-WARM_UP_SECONDS = 3.0  # a longer first run counts
+OUT_OF_THE_RACE = 1.5  # a peer so many times slower than the fastest is not run again
+SPINNING_SECONDS = 0.25  # a shorter run is repeated, since the last library's idle threads still spin as it starts
+WARM_UP_SECONDS = 1.0  # a longer first run counts
 
 
 @dataclass(frozen=True)
@@ -110,9 +110,11 @@ def _first_run(contender: Contender, options: Options) -> Record:
     on_cuda = options.device.type == "cuda"
     if on_cuda:
         torch.cuda.reset_peak_memory_stats(options.device)
-    before = _reset_peak()
+    before = reset_peak()
     seconds, loss = _timed(contender, options.threads[0], options.device)
-    peak = max(_status("VmHWM") - before, torch.cuda.max_memory_allocated(options.device) / 2**20 if on_cuda else 0)
+    peak = max(
+        memory_status("VmHWM") - before, torch.cuda.max_memory_allocated(options.device) / 2**20 if on_cuda else 0
+    )
     return Record(seconds, math.nan if isinstance(loss, SelfTimed) else peak, float(loss()))
 
 
@@ -127,15 +129,15 @@ def _timed(contender: Contender, threads: int, device: torch.device) -> tuple[fl
         return loss.seconds if isinstance(loss, SelfTimed) else time.perf_counter() - started, loss
 
 
-def _reset_peak() -> float:
+def reset_peak() -> float:
     """Hand freed memory back, restart the kernel's high-water mark, and give the resident megabytes."""
     if sys.platform == "linux":
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")
-    return _status("VmRSS")
+    return memory_status("VmRSS")
 
 
-def _status(key: str) -> float:
+def memory_status(key: str) -> float:
     if sys.platform != "linux":
         return math.nan
     return int(re.findall(rf"{key}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024

@@ -5,44 +5,90 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..cost import Cost
+from ..cost import READ, Cost
 from ..problem.designs import HeadDesign, SharedDesign
+from ..problem.families import Logistic, Softmax
 from ..problem.features import Features
 from ..problem.problem import Point
-from ..problem.products import float32_is_full
+from ..problem.products import float32_is_full, product
 from ..regularizers.terms import PenaltyTerm
 from .base import Curvature, Form, Purpose, step_work
 from .factor import Factor
 from .primal import diagonalize
+from .softmax import shift_inverse
 
-DIAGONAL_FLOOR = 1e-6  # of a low-rank part's diagonal that stays in the diagonal, or Woodbury's two terms would cancel
-# Usual steps in a refit. Sparse columns are nearly orthogonal, and dense ones seldom are.
-SPARSE_STEPS, DENSE_STEPS, KRONECKER_STEPS = 10, 60, 25
+# Of a low-rank part's diagonal that stays in the diagonal, or Woodbury's two terms would cancel to rounding error.
+FLOORS = {torch.float64: 1e-6, torch.float32: 1e-4}
+FLOAT32_DECADES = 20  # of the Hessian's diagonal from 1, which leaves room for the sums and reciprocals of a step
+LONGEST_LOGIT_STEP = 10
+# Usual steps in a refit, with those that its preconditioners cost. Sparse columns are nearly orthogonal, and dense
+# ones seldom are.
+SPARSE_STEPS, DENSE_STEPS, KRONECKER_STEPS = 20, 60, 24
 
 
 class DiagonalForm(Form):
-    exact, patience = False, 12
+    """It keeps nothing that depends on the rows' weights, so all folds can share one."""
+
+    exact, patience = False, 15
+    latest: Curvature
+
+    def __init__(self, point: Point, term: PenaltyTerm, limit: int) -> None:
+        self.point, self.term, self.limit = point, term, limit
+        self.features = _shared_features(point)
+        # Whether loose fits may run in float32. Log losses stay far above its rounding, as a residual need not.
+        self.rounds = self.features is not None and type(point.problem.losses.family) in (Logistic, Softmax)
 
     @classmethod
     def offers(cls, point: Point, term: PenaltyTerm, limit: int) -> Iterator[Form]:
-        form, design = cls(), point.design
-        sparse = isinstance(design, SharedDesign) and design.features.sparse
-        form.cost = Cost(0, (SPARSE_STEPS if sparse else DENSE_STEPS) * step_work(point))
+        form = cls(point, term, limit)
+        steps = SPARSE_STEPS if form.features is not None and form.features.sparse else DENSE_STEPS
+        form.cost = Cost(0, steps * step_work(point))
         yield form
 
+    def begin(self) -> None:
+        if self.rounds:
+            diagonal = self.point.diagonal + self.term.diagonal(self.point.theta)
+            self.rounds = bool(diagonal.where(diagonal > 0, 1).log10().abs().max() < FLOAT32_DECADES)
+        if self.rounds and self.features is not None:
+            self.features.round(self.limit / 4)
+
     def __call__(self, point: Point, term: PenaltyTerm, purpose: Purpose) -> Curvature:
-        design, low_rank = point.design, term.low_rank_part(point.theta)
-        diagonal = point.diagonal + term.diagonal(point.theta) + DIAGONAL_FLOOR * low_rank.square().sum(1)
-        is_head = isinstance(design, HeadDesign) and design.index.numel() == design.size
-        base = Centred(diagonal, point) if is_head else Diagonal(diagonal)
-        return PlusLowRank(base, low_rank) if low_rank.numel() else base
+        design, dtype = point.design, point.outputs.dtype
+        low_rank, penalty = term.low_rank_part(point.theta).to(dtype), term.diagonal(point.theta).to(dtype)
+        if low_rank.numel():
+            penalty = penalty + FLOORS[dtype] * low_rank.square().sum(1)
+        if isinstance(design, HeadDesign) and design.index.numel() == design.size:
+            weights = point.curvature
+            if self.rounds:  # a row that is surely wrong has a slope, but no curvature to limit the step along it
+                weights = weights.maximum(point.gradient.abs() / LONGEST_LOGIT_STEP)
+            masses = design.row_sums(weights).clamp(min=torch.finfo(dtype).tiny)[:, None]
+            centred = self._centred(
+                design, weights, masses, design.gather(design.pull(weights)) / masses.sqrt(), penalty
+            )
+            centred.shift = shift_inverse(point, term)
+            base: Curvature = centred
+        else:
+            base = Diagonal(point.diagonal + penalty)
+        self.latest = PlusLowRank(base, low_rank) if low_rank.numel() else base
+        return self.latest
+
+    def _centred(
+        self, design: HeadDesign, weights: Tensor, masses: Tensor, means: Tensor, penalty: Tensor
+    ) -> "Centred":
+        diagonal = design.gather(design.diagonal(weights) + penalty)
+        return Centred(design, (diagonal - means.square()).maximum(FLOORS[means.dtype] * diagonal), means)
+
+
+def _shared_features(point: Point) -> Features | None:
+    design = point.design
+    return design.features if isinstance(design, SharedDesign) and design.index.numel() == design.size else None
 
 
 class Diagonal(Curvature):
     name = "diagonal preconditioner"
 
     def __init__(self, diagonal: Tensor) -> None:
-        self.inverse = diagonal.reciprocal().where(diagonal > 0, 0)
+        self.inverse = diagonal.reciprocal().where(diagonal > torch.finfo(diagonal.dtype).tiny, 0)
 
     def solve(self, vector: Tensor) -> Tensor:
         return self.inverse * vector
@@ -51,28 +97,37 @@ class Diagonal(Curvature):
         return self.inverse
 
 
-class Centred(Diagonal):
-    """Each row of a head has the block diag(variances) + m m^T, with m the features' weighted mean.
+class Centred(Curvature):
+    """Each row of a head has the block diag(variances) + m m^T, where m is the features' mean under that row's
+    curvature, times the root of its sum.
 
-    Counts and other positive features all move together along m, which a plain diagonal would not see.
+    Positive features all move together along m, and a confident class has curvature only on the examples near it.
+    A plain diagonal sees neither, and takes three times the steps.
     """
 
-    def __init__(self, diagonal: Tensor, point: Point) -> None:
-        assert isinstance(point.design, HeadDesign)
-        self.design, index = point.design, point.design.index
-        masses = self.design.row_sums(point.curvature).clamp(min=1e-300)
-        means = self.design.pull(point.curvature)[index] / masses.sqrt()[:, None]
-        centred = diagonal - self.design.scatter(means.square())
-        super().__init__(centred.maximum(DIAGONAL_FLOOR * diagonal))
-        scaled = means * self.inverse[index]
+    name = Diagonal.name
+    shift: Tensor | None = None  # from `shift_inverse`, to solve the rows' mean apart from their differences
+
+    def __init__(self, design: HeadDesign, variances: Tensor, means: Tensor) -> None:
+        self.design, self.inverse, self.solves = design, Diagonal(variances).inverse, 0
+        scaled = means * self.inverse
         self.correction = scaled * (1 + (scaled * means).sum(1, keepdim=True)).rsqrt()
 
     def solve(self, vector: Tensor) -> Tensor:
-        along = (self.correction * vector[self.design.index]).sum(1, keepdim=True)
-        return self.inverse * vector - self.design.scatter(along * self.correction)
+        self.solves += 1
+        rows = self.design.gather(vector)
+        if self.shift is None:
+            return self.design.scatter(self._solve_rows(rows))
+        mean = rows.mean(0)
+        differences = self._solve_rows(rows.sub_(mean))
+        return self.design.scatter(differences.sub_(differences.mean(0).addcmul_(self.shift, mean, value=-1)))
+
+    def _solve_rows(self, rows: Tensor) -> Tensor:
+        along = (self.correction * rows).sum(1, keepdim=True)
+        return (self.inverse * rows).addcmul_(along, self.correction, value=-1)
 
     def variances(self) -> Tensor:
-        return self.inverse - self.design.scatter(self.correction.square())
+        return self.design.scatter(self.inverse - self.correction.square())
 
 
 class PlusLowRank(Curvature):
@@ -91,55 +146,65 @@ class PlusLowRank(Curvature):
         return self.base.variances()
 
 
-class KroneckerForm(Form):
-    """Every output's block is taken as a multiple of one Gram matrix, plus a multiple of one penalty."""
+class KroneckerForm(DiagonalForm):
+    """Each output's examples have their own mean, and a multiple of one covariance about it.
 
-    exact, patience = False, 25
+    On well-conditioned features the diagonal does as well. So the eigenbasis of that covariance is made only once
+    slow refits have cost as much as it does, which at worst doubles the work.
+    """
 
-    def __init__(self, features: Features, fast: bool, limit: int) -> None:
-        self.features, self.fast, self.limit = features, fast, limit
+    features: Features
+
+    def __init__(self, point: Point, term: PenaltyTerm, limit: int) -> None:
+        super().__init__(point, term, limit)
         self._basis: tuple[Tensor, Tensor] | None = None
+        self._diagonal: Centred | None = None
+        self._slow_steps = self.patience  # a basis that costs less than one refit is made at once
 
     @classmethod
     def offers(cls, point: Point, term: PenaltyTerm, limit: int) -> Iterator[Form]:
-        design = point.design
-        if not isinstance(design, SharedDesign) or design.index.numel() != design.size or term.dense:
-            return
-        features, columns = design.features, design.features.columns
-        if columns <= features.rows and not features.sparse:
-            form = cls(features, float32_is_full(point.theta.device), limit)
-            step = step_work(point) + 4 * design.size * columns
-            form.cost = Cost(48 * columns**2, KRONECKER_STEPS * step, features.gram_work(False) / 2 + 6 * columns**3)
+        features = _shared_features(point)
+        if features is not None and not features.sparse and not term.dense:
+            form, columns = cls(point, term, limit), features.columns
+            fit = KRONECKER_STEPS * (step_work(point) + len(point.theta) * max(READ, 2 * columns))
+            form.cost = Cost(64 * columns**2, fit, features.gram_work(False) / 2 + 8 * columns**3)
             yield form
 
     def begin(self) -> None:
-        if self.fast:
+        super().begin()
+        if float32_is_full(self.point.theta.device):
             self.features.round(self.limit / 4)
 
-    def __call__(self, point: Point, term: PenaltyTerm, purpose: Purpose) -> Curvature:
-        design = point.design
-        assert isinstance(design, SharedDesign)
-        penalties = term.diagonal(point.theta)[design.index]
+    def _centred(self, design: HeadDesign, weights: Tensor, masses: Tensor, means: Tensor, penalty: Tensor) -> Centred:
+        if self._diagonal is not None and self._diagonal.solves > self.patience:
+            self._slow_steps += self.patience
+        if self._slow_steps * step_work(self.point) / (1 + self.rounds) < self.cost.setup:
+            self._diagonal = super()._centred(design, weights, masses, means, penalty)
+            return self._diagonal
+        penalties = design.gather(penalty)
         if self._basis is None:
-            weights = point.curvature.mean(1)
-            gram = design.features.gram(weights / weights.sum(), self.fast)
-            gram.diagonal().mul_(1 + 1e-5)  # above float32 rounding
-            penalty = penalties.mean(0) / weights.sum()
-            vectors = diagonalize(Factor(gram + penalty.diag()), penalty)[1]
-            self._basis = vectors, (gram @ vectors * vectors).sum(0)
-        vectors, spectrum = self._basis
-        diagonal = point.curvature.sum(0)[:, None] * spectrum + penalties @ vectors.square()
-        return Kronecker(design, vectors, diagonal.reciprocal().where(diagonal > 0, 0))
+            total = masses.sum().double()
+            gram = self.features.gram(weights.sum(1).double() / total, float32_is_full(total.device))
+            gram.diagonal().mul_(1 + FLOORS[torch.float32])
+            covariance, shared = gram - means.double().T @ means.double() / total, penalties.sum(0).double() / total
+            vectors = diagonalize(Factor(covariance + shared.diag()), shared)[1]
+            self._basis = vectors, (covariance @ vectors * vectors).sum(0).clamp(min=0)
+        vectors, spectrum = (part.to(means.dtype) for part in self._basis)
+        variances = masses * spectrum + product(penalties, vectors.square())
+        return Kronecker(design, variances, product(means, vectors), vectors)
 
 
-class Kronecker(Curvature):
+class Kronecker(Centred):
+    """The same blocks, in the coordinates of `vectors`."""
+
     name = "Kronecker preconditioner"
 
-    def __init__(self, design: SharedDesign, vectors: Tensor, inverse: Tensor) -> None:
-        self.design, self.vectors, self.inverse = design, vectors, inverse
+    def __init__(self, design: HeadDesign, variances: Tensor, means: Tensor, vectors: Tensor) -> None:
+        super().__init__(design, variances, means)
+        self.vectors = vectors
 
-    def solve(self, vector: Tensor) -> Tensor:
-        return self.design.scatter((vector[self.design.index] @ self.vectors * self.inverse) @ self.vectors.T)
+    def _solve_rows(self, rows: Tensor) -> Tensor:
+        return product(super()._solve_rows(product(rows, self.vectors)), self.vectors.T)
 
     def variances(self) -> Tensor:
-        return self.design.scatter(self.inverse @ self.vectors.square().T)
+        return self.design.scatter(self.inverse @ self.vectors.square().T - (self.correction @ self.vectors.T).square())

@@ -57,7 +57,7 @@ class Form:
     work = math.inf  # of one factorization
     patience = 1  # refit steps that one factorization should serve
     exact = True  # False if it is only a preconditioner and cannot score
-    rough = False  # True if its score leaves out the coupling of classes
+    rough = False  # True if it leaves out the coupling of classes
     drifts = False  # True if its approximation depends on what it was asked before
 
     @classmethod

@@ -12,7 +12,7 @@ from ..problem.features import chunk_rows
 from ..problem.least_squares import Origin
 from ..problem.problem import Point
 from ..regularizers.terms import PenaltyTerm
-from .base import Curvature, Form, Purpose, newton_work, patience_for, step_work
+from .base import Curvature, Form, Purpose, newton_work, patience_for
 from .block import Block
 from .dual import Dual, RowGram
 from .leave_out import group_shifts, scalar_shifts
@@ -28,7 +28,7 @@ class OutputsForm(Form):
         """`distinct` is 1 if the outputs share one block, and else their number."""
         assert isinstance(point.design, SharedDesign)
         self.features, self.limit = point.design.features, limit
-        problem, features, count = point.problem, self.features, point.outputs.shape[1]
+        problem, features = point.problem, self.features
         n, columns, quadratic = features.rows, features.columns, point.is_quadratic
         side = n if dual else columns
         self.fast = float32_pays(features, dual, quadratic, point.theta.device)
@@ -41,18 +41,19 @@ class OutputsForm(Form):
         product, calls = features.gram_work(dual) / (1 + self.fast), 20 * CALL * (distinct - 1)
         self.work = distinct * (side**3 + 2 * features.gram_work(dual) / (distinct if dual else 1))
         renewal = distinct * (side**3 / 3 + 4 * READ * side**2 + (0 if dual or quadratic else product)) + calls
-        self.patience = max(patience_for(distinct * n**3 / 3 if dual else self.work, point), 15 * self.rough)
+        self.patience = patience_for(distinct * n**3 / 3 if dual else self.work, point)
         leverages = 0 if dual else features.product_work(side) / (1 + self.fast)
         scores = FITS * (distinct * (side**3 / 3 + leverages) + renewal)
-        if distinct == 1 and not self.rough:  # one eigenbasis serves a scan, and all of a quadratic's scores
+        if distinct == 1:  # one eigenbasis serves a scan, and all of a quadratic's scores
             scores = 4 * side**3 + leverages + (0 if quadratic else scores)
-        # Class blocks only estimate the optimism well with several rows for each parameter.
-        scarce = self.rough and columns <= n < 3 * count * columns
+        share = 0.5 if self.drifts and not quadratic and n > 10 * columns else 1  # `Primal` then reuses its basis
+        if self.rough:  # blocks of coupled classes fit slowly and score badly, and serve only `inspect`
+            share = math.inf
         self.cost = Cost(
             8 * side**2 * (4 + 4 * distinct) + (24 * n * side if problem.groups is not None else 0),
-            newton_work(renewal, point) + (15 * (step_work(point) + calls) if self.rough else 0),
+            share * newton_work(renewal, point),
             product if dual or quadratic else 0,
-            math.inf if scarce else scores,
+            share * scores,
         )
 
     @classmethod

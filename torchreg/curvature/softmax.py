@@ -1,7 +1,5 @@
 """Adding the same vector to every class's weights changes no softmax, so only the penalty bends that way."""
 
-from collections.abc import Callable
-
 from torch import Tensor
 
 from ..problem.designs import SharedDesign
@@ -9,12 +7,14 @@ from ..problem.families import Softmax
 from ..problem.problem import Point
 from ..regularizers.terms import PenaltyTerm
 
-Solve = Callable[[Tensor], Tensor]
-
 
 def _class_rows(point: Point) -> Tensor | None:
-    is_softmax = isinstance(point.problem.losses.family, Softmax) and point.problem.map.affine
-    return point.design.index if is_softmax and isinstance(point.design, SharedDesign) else None
+    family = point.problem.losses.family
+    if family.separable or not point.problem.map.affine or not isinstance(point.design, SharedDesign):
+        return None
+    # Smoothed and soft labels ignore the shift too, which shows in slopes that sum to zero.
+    ignores = isinstance(family, Softmax) or point.gradient.sum(1).norm() < 1e-10 * point.gradient.norm()
+    return point.design.index if ignores else None
 
 
 def with_biases_pinned(matrix: Tensor, point: Point) -> Tensor:
@@ -27,24 +27,17 @@ def with_biases_pinned(matrix: Tensor, point: Point) -> Tensor:
     return matrix
 
 
-def with_exact_shift(solve: Solve, point: Point, term: PenaltyTerm) -> Solve:
-    """Solve the classes' mean apart from their differences, if the penalty treats all classes alike.
+def shift_inverse(point: Point, term: PenaltyTerm) -> Tensor | None:
+    """The inverse Hessian of the classes' mean weights, a diagonal, if the penalty treats all classes alike.
 
-    A form that ignores the coupling of classes credits the mean with the data's curvature, and crawls along it.
+    A preconditioner that ignores the coupling of classes credits the mean with the data's curvature, and crawls
+    along it.
     """
-    rows = _class_rows(point)
-    if rows is None or not term.quadratic or rows.numel() != len(point.theta):
-        return solve
+    if _class_rows(point) is None or not term.quadratic:
+        return None
     hessian, design = term.hessian(point.theta), point.design
-    penalty = hessian.base[rows]
-    if hessian.couplings or not (penalty == penalty[0]).all():
-        return solve
     assert isinstance(design, SharedDesign)
-    inverse = penalty[0].reciprocal().where(penalty[0] > 0, 0)
-
-    def separately(vector: Tensor) -> Tensor:
-        mean = vector[rows].mean(0)
-        differences = solve(design.scatter(vector[rows] - mean))[rows]
-        return design.scatter(differences - differences.mean(0) + inverse * mean)
-
-    return separately
+    penalty = design.gather(hessian.base)
+    if hessian.couplings or not penalty[1:].equal(penalty[:-1]):
+        return None
+    return penalty[0].reciprocal().where(penalty[0] > 0, 0).to(point.outputs.dtype)

@@ -4,12 +4,13 @@ Loss curvature W is (n, K) when the outputs do not interact, and (n, K, K) when 
 """
 
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import combinations_with_replacement
 
 import torch
 from torch import Tensor
 
-from ..cost import READ
+from ..cost import CALL, READ
 from .features import Features, chunk_rows
 
 
@@ -53,9 +54,29 @@ class HeadDesign(Design):
     def __init__(self, index: Tensor, size: int) -> None:
         self.index, self.size = index, size
 
+    @cached_property
+    def _is_sliced(self) -> bool:
+        """Whether the flat vector is the weight and then the bias, and long enough for slices to beat indices."""
+        if self.size * READ < CALL:
+            return False
+        flat = torch.cat([self.index[:, :-1].flatten(), self.index[:, -1]])
+        return flat.equal(torch.arange(self.size, device=flat.device))
+
+    def gather(self, vector: Tensor) -> Tensor:
+        """`vector[index]`."""
+        if not self._is_sliced:
+            return vector.take(self.index)
+        count = len(self.index)
+        return torch.cat([vector[:-count].view(count, -1), vector[-count:, None]], 1)
+
     def scatter(self, rows: Tensor) -> Tensor:
-        """A flat vector from values shaped like `index`."""
-        return rows.new_zeros(self.size).index_put_((self.index,), rows)
+        """A flat vector from values shaped like `index`, or like one of its rows."""
+        if not self._is_sliced:
+            return rows.new_zeros(self.size).index_put_((self.index,), rows)
+        vector, count = rows.new_empty(self.size), len(self.index)
+        vector[:-count].view(count, -1).copy_(rows[..., :-1])
+        vector[-count:] = rows[..., -1]
+        return vector
 
     def row_sums(self, values: Tensor) -> Tensor:
         """For each row of the weight, the sum of an (n, K) quantity over the outputs that it gives."""
@@ -82,7 +103,7 @@ class SharedDesign(HeadDesign):
         self.features, self.work = features, features.product_work(len(index))
 
     def apply(self, direction: Tensor) -> Tensor:
-        return self.features.times(direction[self.index].T)
+        return self.features.times(self.gather(direction).T)
 
     def pull(self, gradient: Tensor) -> Tensor:
         return self.scatter(self.features.transposed_times(gradient).T)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..wrapped.layout import seeded_normal
+from .products import SHORT_ROW
 
 WHOLE_HESSIAN = 16  # outputs up to which one pass finds the Hessian and its diagonal, which are wanted together
 
@@ -112,7 +113,10 @@ class Tweedie(Family):
 
 def _over_classes(function: Callable[[Tensor, int], Tensor], outputs: Tensor) -> Tensor:
     """A few classes are too short a row to vectorise over, so they go first: five times faster on a CPU."""
-    return function(outputs.mT, -2).mT.contiguous() if outputs.shape[-1] < 32 else function(outputs, -1)
+    if outputs.shape[-1] >= SHORT_ROW:
+        return function(outputs, -1)
+    values = function(outputs.mT, -2).mT
+    return values.contiguous() if outputs.is_contiguous() else values
 
 
 class Softmax(Family):

@@ -1,17 +1,19 @@
 """The n x D feature matrix of an affine model, seen only through its products.
 
-Results are float64. With `fast`, the large products inside are float32.
+`times`, `transposed_times` and `squares` answer in the dtype of their argument, and the rest in float64. With `fast`,
+the large products inside are float32.
 """
 
 import warnings
 from collections.abc import Iterator
+from functools import reduce
 
 import torch
 from torch import Tensor
 
 from ..cost import READ
 from ..data.store import RowStore
-from .products import lower_product, mirrored, product
+from .products import SHORT_ROW, float32_is_full, lower_product, mirrored, product
 
 CHUNK_ENTRIES = 2**19  # a chunk and its products stay in the CPU's cache
 CUDA_CHUNK_ENTRIES = 2**25
@@ -36,7 +38,8 @@ class Features:
         return self.rows * self.columns * (self.rows if of_rows else self.columns) / 2
 
     def round(self, budget: float) -> None:
-        """Let every product but the exact ones read a float32 copy, if that fits into `budget` bytes."""
+        """Make a float32 copy, if that fits into `budget` bytes. Products with a float32 matrix read it, and so
+        do large ones with any other, unless they would then run in TF32."""
 
     def unround(self) -> bool:
         """Drop that copy, and say whether there has ever been one."""
@@ -69,7 +72,7 @@ class Features:
 
 class Dense(Features):
     def __init__(self, store: RowStore) -> None:
-        self.store = self._read = store  # `_read` is the copy that `times` and the fast products read
+        self.store = self._read = self._rounded = store  # the copies for float64 and for float32 arguments
         self.rows, self.columns = store.rows, store.first.shape[1]
         self._was_rounded = False
 
@@ -80,24 +83,34 @@ class Dense(Features):
         return cls(store)
 
     def round(self, budget: float) -> None:
-        if self._read.first.dtype == torch.float64 and ROUNDED_FROM < 4 * self.rows * self.columns <= budget:
-            self._read, self._was_rounded = RowStore(budget), True
+        size = 4 * self.rows * self.columns
+        if self._rounded.first.dtype == torch.float64 and size <= budget:
+            self._rounded, self._was_rounded = RowStore(budget), True
             for _, part in self.store:
-                self._read.append(part.float())
+                self._rounded.append(part.float())
+            if size > ROUNDED_FROM and float32_is_full(self.store.first.device):
+                self._read = self._rounded
 
     def unround(self) -> bool:
-        self._read = self.store
+        self._read = self._rounded = self.store
         return self._was_rounded
 
     def times(self, matrix: Tensor) -> Tensor:
-        matrix = matrix.to(self._read.first.dtype)
-        parts = [product(part, matrix) for _, part in self._read]
-        return (parts[0] if len(parts) == 1 else torch.cat(parts)).double()
+        store = self._store_for(matrix)
+        right = matrix.to(store.first.dtype)
+        if matrix.dtype == torch.float32 and 1 < right.shape[1] < SHORT_ROW:  # stored as `by_columns` does
+            parts = [product(right.T, part.T).T for _, part in store]
+        else:
+            parts = [product(part, right) for _, part in store]
+        return (parts[0] if len(parts) == 1 else torch.cat(parts)).to(matrix.dtype)
 
     def transposed_times(self, matrix: Tensor) -> Tensor:
-        matrix = matrix.to(self._read.first.dtype)
-        parts = (product(matrix[rows].T, part).double() for rows, part in self._read)
-        return sum(parts, next(parts)).T
+        store = self._store_for(matrix)
+        parts = (product(matrix[rows].T.to(part.dtype), part).to(matrix.dtype) for rows, part in store)
+        return reduce(Tensor.add_, parts).T
+
+    def _store_for(self, matrix: Tensor) -> RowStore:
+        return self._rounded if matrix.dtype == torch.float32 else self._read
 
     def rotated(self, matrix: Tensor, fast: bool = False) -> Iterator[tuple[slice, Tensor]]:
         matrix = matrix.float() if fast else matrix
@@ -125,14 +138,13 @@ class Dense(Features):
         return mirrored(total).mul_(largest)
 
     def squares(self, weights: Tensor) -> Tensor:
-        total = weights.new_zeros(weights.shape[1], self.columns)
-        for rows, chunk in self.chunks(False, 4 * self.columns, least=8):
-            total.addmm_(weights[rows].T, chunk.square())
-        return total.T
+        fast = weights.dtype == torch.float32
+        chunks = self.chunks(fast, (1 if fast else 4) * self.columns, least=8)
+        return reduce(Tensor.add_, (product(weights[rows].T, chunk.square()) for rows, chunk in chunks)).T
 
     def chunks(self, fast: bool, width: int, least: int = 512) -> Iterator[tuple[slice, Tensor]]:
         step = chunk_rows(width, self.store.first.device, least)
-        for rows, part in self._read if fast else self.store:
+        for rows, part in self._rounded if fast else self.store:
             for start in range(0, len(part), step):
                 chunk = part[start : start + step]
                 where = slice(rows.start + start, rows.start + start + len(chunk))
@@ -154,6 +166,13 @@ class Sparse(Features):
             warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
             self._matrix = _csr(_starts(rows, self.rows), columns, values, self.columns)
             self._transpose = _csr(_starts(columns, self.columns), rows[order], values[order], self.rows)
+        self._by_dtype = {torch.float64: (self._matrix, self._transpose)}
+
+    def _in(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """The matrix and its transpose."""
+        if dtype not in self._by_dtype:
+            self._by_dtype[dtype] = self._matrix.to(dtype), self._transpose.to(dtype)
+        return self._by_dtype[dtype]
 
     def product_work(self, columns: int) -> float:
         return self._matrix._nnz() * READ * (2 + columns)
@@ -163,10 +182,10 @@ class Sparse(Features):
         return 4 * READ * (float(counts.double().square().sum()) + (self.rows if of_rows else self.columns) ** 2)
 
     def times(self, matrix: Tensor) -> Tensor:
-        return _sparse_product(self._matrix, matrix)
+        return _sparse_product(self._in(matrix.dtype)[0], matrix)
 
     def transposed_times(self, matrix: Tensor) -> Tensor:
-        return _sparse_product(self._transpose, matrix)
+        return _sparse_product(self._in(matrix.dtype)[1], matrix)
 
     def rotated(self, matrix: Tensor, fast: bool = False) -> Iterator[tuple[slice, Tensor]]:
         starts, columns, values = self._matrix.crow_indices(), self._matrix.col_indices(), self._matrix.values()
@@ -184,7 +203,8 @@ class Sparse(Features):
         return (_scaled(self._matrix, scales[self._matrix.col_indices()]) @ self._transpose).to_dense()
 
     def squares(self, weights: Tensor) -> Tensor:
-        return _sparse_product(_scaled(self._transpose, self._transpose.values()), weights)
+        transpose = self._in(weights.dtype)[1]
+        return _sparse_product(_scaled(transpose, transpose.values()), weights)
 
 
 def _starts(lines: Tensor, count: int) -> Tensor:
@@ -224,10 +244,10 @@ class WithIntercept(Features):
         return self.inner.unround()
 
     def times(self, matrix: Tensor) -> Tensor:
-        return self.inner.times(matrix[:-1]) + matrix[-1]
+        return self.inner.times(matrix[:-1]).add_(matrix[-1])
 
     def transposed_times(self, matrix: Tensor) -> Tensor:
-        return torch.cat([self.inner.transposed_times(matrix), matrix.sum(0, keepdim=True)])
+        return torch.cat([self.inner.transposed_times(matrix).T, matrix.sum(0)[:, None]], 1).T
 
     def rotated(self, matrix: Tensor, fast: bool = False) -> Iterator[tuple[slice, Tensor]]:
         for rows, chunk in self.inner.rotated(matrix[:-1], fast):

@@ -1,5 +1,6 @@
 """Large dense matrix products."""
 
+from functools import cache
 from itertools import pairwise
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 TILE = 96  # narrower tiles save more of a symmetric product, but multiply less efficiently
 THREADED_ENTRIES = 2**20
+SHORT_ROW = 32  # entries; too few to vectorise over
 ONEDNN_WORK = 2e6  # multiplications; below, setting it up costs more than it saves
 
 
@@ -19,8 +21,7 @@ def float32_is_full(device: torch.device) -> bool:
 def product(left: Tensor, right: Tensor) -> Tensor:
     """left @ right. On AMD processors MKL leaves wide instructions unused, and gives a vector only one thread."""
     if _suits_onednn(left, right):
-        # The operator that torch.compile emits. F.linear reaches oneDNN only through copies, which cost half the gain.
-        return torch.ops.mkldnn._linear_pointwise(_packed(left), _packed(right.T), None, "none", [], "")
+        return _onednn_product(left, right)
     threads = torch.get_num_threads() if left.is_cpu and max(left.numel(), right.numel()) >= THREADED_ENTRIES else 1
     if threads > 1 and right.shape[1] == 1 and len(left) >= threads and left.is_contiguous():
         slabs, rest = _slabs(left, threads)
@@ -29,6 +30,11 @@ def product(left: Tensor, right: Tensor) -> Tensor:
         (slabs, rest), (weights, last) = _slabs(right, threads), _slabs(left.T.contiguous(), threads)
         return (weights.mT @ slabs).sum(0).addmm_(last.T, rest)
     return left @ right
+
+
+def by_columns(matrix: Tensor) -> Tensor:
+    """The same matrix, stored column after column if its rows are short."""
+    return matrix.mT.contiguous().mT if matrix.shape[-1] < SHORT_ROW else matrix
 
 
 def _slabs(matrix: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -43,9 +49,23 @@ def _packed(matrix: Tensor) -> Tensor:
 
 
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
-    if left.dtype != torch.float32 or not left.is_cpu or not torch.backends.mkldnn.is_available():
+    large = left.numel() * right.shape[1] >= ONEDNN_WORK
+    return large and left.dtype == torch.float32 and left.is_cpu and _has_onednn_product()
+
+
+@cache
+def _has_onednn_product() -> bool:
+    """The operator is private, so another build of PyTorch may lack it or mean something else by it."""
+    matrix = torch.arange(6, dtype=torch.float32, device="cpu").view(2, 3)
+    try:
+        return _onednn_product(matrix, matrix.T).equal(matrix @ matrix.T)
+    except (AttributeError, RuntimeError, TypeError):
         return False
-    return left.numel() * right.shape[1] >= ONEDNN_WORK
+
+
+def _onednn_product(left: Tensor, right: Tensor) -> Tensor:
+    """The operator that torch.compile emits. F.linear reaches oneDNN only through copies, which cost half the gain."""
+    return torch.ops.mkldnn._linear_pointwise(_packed(left), _packed(right.T), None, "none", [], "")
 
 
 def lower_product(left: Tensor, right: Tensor) -> Tensor:

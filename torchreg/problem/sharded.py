@@ -35,7 +35,7 @@ class Sharded(Features):
         return any(ranks.gathered(self.local.unround(), self.device))
 
     def times(self, matrix: Tensor) -> Tensor:
-        product = matrix.new_zeros(self.rows, matrix.shape[1], dtype=torch.float64)
+        product = matrix.new_zeros(self.rows, matrix.shape[1])
         product[self.own] = self.local.times(matrix)
         return ranks.summed(product)
 

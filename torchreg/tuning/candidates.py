@@ -7,6 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from ..cost import FITS
+from ..curvature.approximate import DiagonalForm
 from ..curvature.base import Form, step_work
 from ..curvature.choose import fastest_to_fit, offered_forms, search_bytes
 from ..problem.problem import Point
@@ -15,6 +16,7 @@ from ..regularizers.terms import PenaltyTerm
 from .estimators import ExactEstimator, LeaveOneOut
 from .folds import rows_per_class
 from .held_out import Folds
+from .loose_folds import LooseFolds
 from .one_shot import FEWEST_CLASSES, OneShot
 from .per_output import PerOutput
 from .ridge import Ridge
@@ -22,6 +24,7 @@ from .ridge import Ridge
 FOLDS, CHEAP_FOLDS = 5, 10
 ENOUGH_HELD_OUT = 1500  # rows; fewer folds are fitted if they already hold so many
 PLENTY_HELD_OUT = 10_000
+LOOSE_STEPS = 7  # the work of a loose refit, whose steps are twice as many and in float32
 # A row that leaves so small a class makes it rarer than the others, and is then blamed for that. Folds that take
 # one row of every class keep the balance.
 FEW_ROWS = range(2, 5)
@@ -33,7 +36,6 @@ WORTH_OF_ONE_STEP = 2.0
 class Evidence(IntEnum):
     """What an estimate rests on. A higher one can check a lower one."""
 
-    ROUGH_STEP = 0  # one Newton step that leaves out the coupling of classes
     ONE_STEP = 1
     REFITS = 2
 
@@ -63,6 +65,7 @@ def ranked(
         return [Candidate(OneShot.name, 1, Evidence.REFITS, partial(OneShot, start, penalties, strengths, limit))]
     couples = start.problem.losses.family.couples  # then no row leaves by a step, and the loss needs every row's output
     candidates = [_folds(start, penalties, term, forms, limit, once, every_row or couples)]
+    candidates += _loose_folds(start, penalties, term, forms, once, every_row)
     if shots not in FEW_ROWS and not couples:
         candidates = [*(closed or _one_step(start, penalties, term, forms)), *candidates]
     return sorted(candidates, key=lambda candidate: candidate.price)
@@ -88,18 +91,41 @@ def _one_step(start: Point, penalties: Penalties, term: PenaltyTerm, forms: list
     for form in forms:
         if form.cost.scores < math.inf and not (term.reads_data and start.problem.groups is not None):
             work = form.cost.setup + FITS * form.cost.fit + form.cost.scores
-            evidence = Evidence.ROUGH_STEP if form.rough else Evidence.ONE_STEP
-            yield Candidate("one-step leave-one-out", work, evidence, partial(LeaveOneOut, start, penalties, form))
+            yield Candidate(
+                "one-step leave-one-out", work, Evidence.ONE_STEP, partial(LeaveOneOut, start, penalties, form)
+            )
 
 
 def _folds(
     start: Point, penalties: Penalties, term: PenaltyTerm, forms: list[Form], limit: int, once: bool, every_row: bool
 ) -> Candidate:
-    form, n = fastest_to_fit(forms), start.problem.n
+    form = fastest_to_fit(forms)
+    folds, used = _fold_counts(start, form, ENOUGH_HELD_OUT, every_row)
+    setups = used + 1 if form.exact else 2
+    work = setups * form.cost.setup + (used * FITS + 2) * form.cost.fit  # the last fit is tighter
+    build = partial(Folds, start, penalties, term, limit, folds, 1 if once and form.costly and not every_row else used)
+    return Candidate("held-out folds", work, Evidence.REFITS, build)
+
+
+def _loose_folds(
+    start: Point, penalties: Penalties, term: PenaltyTerm, forms: list[Form], once: bool, every_row: bool
+) -> Iterator[Candidate]:
+    # Slopes and the evidence are differences of fits, so several strengths need every digit.
+    if penalties.entries > 1 or penalties.has_relative_sizes or not term.quadratic:
+        return
+    # The Kronecker form comes first if it fits, and is a diagonal one for as long as that serves.
+    for form in [form for form in forms if isinstance(form, DiagonalForm) and form.rounds][:1]:
+        rows = ENOUGH_HELD_OUT / math.log2(max(start.outputs.shape[1], 2))  # a choice among more classes tells more
+        folds, used = _fold_counts(start, form, rows, every_row)
+        work = (used * FITS + 4) * LOOSE_STEPS * step_work(start)
+        build = partial(LooseFolds, form, penalties, folds, used, not once)
+        yield Candidate("held-out folds", work, Evidence.REFITS, build)
+
+
+def _fold_counts(start: Point, form: Form, rows: float, every_row: bool) -> tuple[int, int]:
+    """How many folds the examples are cut into, and how many of those hold `rows` examples."""
+    n = start.problem.n
     folds = max(FOLDS, n // PLENTY_HELD_OUT) if form.costly else CHEAP_FOLDS
     if (shots := rows_per_class(start.problem)) in FEW_ROWS:
         folds = shots
-    used = folds if every_row else min(folds, math.ceil(ENOUGH_HELD_OUT * folds / n))
-    work = (used + 1) * form.cost.setup + (used * FITS + 2) * form.cost.fit  # the last fit is tighter
-    build = partial(Folds, start, penalties, term, limit, folds, 1 if once and form.costly and not every_row else used)
-    return Candidate("held-out folds", work, Evidence.REFITS, build)
+    return folds, folds if every_row else min(folds, math.ceil(rows * folds / n))

@@ -15,9 +15,6 @@ from .held_out import FOLD_TOLERANCE
 
 STRAIN = 1.5  # the steps change the loss's curvature by a factor of e^STRAIN on average
 REFITS, FOLDS = 4, 10
-# Of the risk. Class blocks hold each class's output where the data only holds a difference of two, which flatters
-# a fit that nearly separates the classes.
-LEAST_TRAINING_SHARE = 0.4
 MOST_MISS = 0.3  # of the optimism, unless the risk's own standard error is larger
 MOST_READING_MISS = 0.01  # a penalty that reads the data has a flat score, whose minimum small errors move far
 
@@ -26,9 +23,7 @@ def one_step_holds(trial: Trial, estimator: LeaveOneOut, searched: bool = True) 
     """`searched` says that the score must also be good enough to show where its minimum lies."""
     point, problem, term = trial.point, trial.point.problem, estimator.penalties.term(trial.strengths)
     optimism, convex = trial.risk - trial.training_loss, problem.map.affine and problem.losses.family.one_minimum
-    if not math.isfinite(optimism) or (
-        estimator.form.rough and trial.training_loss < LEAST_TRAINING_SHARE * trial.risk
-    ):
+    if not math.isfinite(optimism):
         return False
     if convex and not term.reads_data and (problem.is_least_squares or _steps_are_short(trial)):
         return True

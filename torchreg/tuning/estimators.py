@@ -86,6 +86,10 @@ class ExactEstimator(Estimator[Trial]):
         """Of the score, in the log strength of one regularizer."""
         raise NotImplementedError
 
+    def first_step(self, trial: Trial) -> float | None:
+        """Where the best log strength seems to lie from this one, if the estimator has its own way to tell."""
+        return None
+
     def finish(self, trial: Trial) -> Fit:
         """The fit on all the data."""
         raise NotImplementedError

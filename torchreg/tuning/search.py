@@ -144,6 +144,8 @@ class Search:
 
     def _evidence_step(self, trial: Trial) -> float:
         """Where to look second. The evidence is highest where theta . r' matches n times the optimism."""
+        if (own := self.estimator.first_step(trial)) is not None:
+            return math.copysign(min(max(abs(own), NEAR_STEP), LONGEST_STEP), own)
         term = self.penalties.term(trial.strengths)
         size = 2 * float(term.value(trial.point.theta))
         wanted = trial.point.problem.n * (trial.risk - trial.training_loss)
@@ -162,5 +164,10 @@ class Search:
         classifies = isinstance(family, Logistic | Softmax) or alike
         enough = float(blind.mean()) / n if classifies else -math.inf
         if self.estimator.costly:
-            return Precision(0.15, 3e-4 * noise, 1e-4 * noise, enough)
+            if trial.scored is None or not classifies:
+                return Precision(0.15, 3e-4 * noise, 1e-4 * noise, enough)
+            # Choosing on held-out rows costs half a nat of their summed loss, so a far smaller gain is noise.
+            return Precision(
+                0.4, max(3e-4 * noise, 0.15 * min(trial.dispersion, 1) / len(trial.scored)), 1e-4 * noise, enough
+            )
         return Precision(0.005, 1e-13 * noise, 1e-5 * noise / n, enough)
