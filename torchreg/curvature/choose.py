@@ -1,6 +1,6 @@
 """The forms that a problem can take within the memory limit."""
 
-from ..cost import FITS
+from ..cost import FITS, resident
 from ..memory import LEAST_REFUSED, require_floor
 from ..problem.problem import Point
 from ..regularizers.terms import PenaltyTerm
@@ -16,9 +16,9 @@ FORMS: tuple[type[Form], ...] = (CoupledForm, OutputsForm, TasksForm, GaussNewto
 OUTPUT_COPIES, PARAMETER_COPIES = 12, 40
 
 
-def search_bytes(point: Point) -> int:
+def search_bytes(point: Point) -> float:
     """Of the arrays of a search by refits, beside its form."""
-    return 8 * (OUTPUT_COPIES * point.outputs.numel() + PARAMETER_COPIES * len(point.theta))
+    return resident(OUTPUT_COPIES, point.outputs.numel()) + 8 * PARAMETER_COPIES * len(point.theta)
 
 
 def offered_forms(point: Point, term: PenaltyTerm, limit: int) -> list[Form]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..cost import CALL
+from ..cost import CALL, resident
 from ..problem.features import Features, chunk_rows
 
 LEAST_WEIGHT = 1e-10  # of the largest, where a row is divided by its weight
@@ -95,7 +95,7 @@ def basis_work(features: Features, dual: bool, fast: bool) -> float:
 
 def basis_bytes(side: int) -> float:
     """The Gram matrix, a factor and its inverse, and the eigensolver's input, output and work space."""
-    return 8 * 8 * side**2
+    return resident(8, side**2)
 
 
 def row_scales(weights: Tensor, least: float = LEAST_WEIGHT) -> Tensor:

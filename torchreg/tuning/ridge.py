@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..cost import CALL, FITS, READ, STEP, Cost
+from ..cost import CALL, FITS, READ, STEP, Cost, resident
 from ..curvature.base import Curvature
 from ..curvature.downdate import downdate_work
 from ..curvature.dual import Dual, RowGram
@@ -20,6 +20,7 @@ from ..curvature.primal import Primal
 from ..curvature.smoother import OUTPUTS_AT_ONCE, Piece, Smoother
 from ..curvature.spectrum import REACH, Spectrum, basis_bytes, basis_work
 from ..newton import Fit
+from ..problem.features import chunk_rows
 from ..problem.least_squares import Deferred, Origin
 from ..problem.problem import Point
 from ..problem.products import float32_is_full
@@ -163,13 +164,15 @@ class Ridge(ExactEstimator):
         self.scans = groups is None and count <= OUTPUTS_AT_ONCE and score(SCANNED * count) < 2 * FITS * each
         scores = (score(SCANNED * count) if self.scans else FITS * each) + 3 * each
         setup = basis_work(features, dual, self._rounds) + features.product_work(count)
-        fixed = 8 * (PARAMETER_COPIES * start.design.size + n * (count * min(len(bands.members), 3) + 8)) + (
-            0 if groups is None else 40 * n * side
-        )
-        self.cost = Cost(basis_bytes(side) + fixed, 0, setup, scores)
         self.costly = setup > STEP + 30 * CALL * FITS
-        held = 8 * side * (side + (0 if groups is None else n))
-        self.shapes = 1 if len(bands.members) == 1 else int(min(MOST_SHAPES, count, max(1, limit / 4 / held)))
+        # A basis holds its vectors and its first turned rows, or all of them for groups.
+        rows = min(n, chunk_rows(side, device)) if groups is None else 3 * n
+        held, banded = resident(1, side * (side + rows)), len(bands.members) > 1
+        self.shapes = int(min(MOST_SHAPES, count, max(1, limit / 4 / held))) if banded else 1
+        arrays = PARAMETER_COPIES * start.design.size + n * (count * (1 + 2 * banded) + 8)
+        turned = 0 if dual else min(8 * n * side, limit / 8)
+        bases = (self.shapes + banded) * held if banded or groups is not None else 0
+        self.cost = Cost(basis_bytes(side) + 8 * arrays + turned + bases, 0, setup, scores)
 
     @classmethod
     def offers(cls, start: Point, penalties: Penalties, strengths: Strengths, limit: int) -> Iterator["Ridge"]:
