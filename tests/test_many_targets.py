@@ -124,3 +124,21 @@ def test_centred_wide_features_without_an_intercept_score_as_with_one():
     free, without = (Regularized(nn.Linear(80, 40, bias).double(), nn.MSELoss()).fit((x, y)) for bias in (True, False))
     assert "eigenbasis" in without.plan
     assert without.risk == pytest.approx(free.risk, rel=1e-4)
+
+
+def test_a_target_without_noise_is_not_shrunk():
+    (x, y), _ = data(200, 10, 40)
+    y[:, 0] = x.sum(1)
+    model = nn.Linear(10, 40).double()
+    Regularized(model, nn.MSELoss(), L2(per="output")).fit((x, y))
+    np.testing.assert_allclose(model.weight[0].detach(), 1, atol=1e-5)
+
+
+@pytest.mark.parametrize("d", [6, 90], ids=["tall", "wide"])
+def test_given_strengths_per_target_share_one_basis(d):
+    (x, y), _ = data(36, d, 5)
+    model, strengths = nn.Linear(d, 5).double(), np.geomspace(1e-4, 1e4, 5)
+    result = Regularized(model, nn.MSELoss(), L2(per="output"), strengths).fit((x, y), method="fixed")
+    assert "eigenbasis" in result.plan
+    expected = solved(x, y, np.ones(36), np.tile(strengths, (d, 1)))
+    np.testing.assert_allclose(model.weight.detach().T, expected[:-1], atol=1e-7)

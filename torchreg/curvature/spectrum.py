@@ -5,6 +5,7 @@ With V the directions, Z = X V the turned features, Z^T W Z = diag(d) and V^T P 
     X (X^T W X + c P)^-1 X^T = Z diag(1 / (d + c s)) Z^T
 """
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -67,9 +68,8 @@ class Spectrum(NamedTuple):
 
     def span(self) -> tuple[float, float] | None:
         """The range of the data's curvature over the penalty's, in the directions where both are present."""
-        ratios = (self.data / self.penalty).nan_to_num(0, 0)
-        ratios = ratios[ratios > 1 / self.basis.reach]
-        return (float(ratios.min()), float(ratios.max())) if len(ratios) else None
+        ratios = [ratio for ratio in (self.data / self.penalty).tolist() if 1 / self.basis.reach < ratio < math.inf]
+        return (min(ratios), max(ratios)) if ratios else None
 
     def path(self, force: Tensor, factors: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """From a fit whose penalty has gradient `force` (D, k), one Newton step to each multiple of the penalty.

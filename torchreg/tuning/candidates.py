@@ -55,7 +55,9 @@ def ranked(
     start: Point, penalties: Penalties, strengths: Strengths, limit: int, once: bool = False, every_row: bool = False
 ) -> list[Candidate]:
     """The best first. `once` says that there will be one fit and no search, and `every_row` that all are scored."""
-    closed = [] if once else [*_closed_form(start, penalties, strengths, limit)]
+    # One fit at one strength needs no eigenbasis.
+    needless = every_row or (once and not penalties.has_relative_sizes)
+    closed = [] if needless else [*_closed_form(start, penalties, strengths, limit)]
     if closed and (closed[0].work < FITS * step_work(start) or search_bytes(start) > limit):
         return closed  # a search by refits could not be faster, or could not be made
     term = penalties.term(strengths)

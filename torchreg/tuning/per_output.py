@@ -21,19 +21,21 @@ from .ridge import Part, Ridge
 
 ROUNDS = 2  # of new shapes
 MARGIN = 4.0  # in log strength: how far past the span of a basis the fit still differs from its limit
-SCORED_EVERY = 4  # of the grid's points, where groups make each dear; the score is smooth between them
+SCORED_EVERY = 4  # of the grid's points; the score is smooth between them
 AT_ONCE = 6  # strengths in one pass over the rows; each holds a copy of the weights
 CURVE_POINTS = 12  # to either side
-CLUSTER_STEPS = 10
+STEPS = 10  # of k-means, and of estimating a share by EM
 
 
 class PerOutput(Ridge):
+    shaped_by = "the outputs' own scores"
+
     def searcher(self, usual: Searcher) -> Searcher:
         return self._search
 
     def _search(self, loop: Loop[Trial]) -> Found[Trial]:
         # Begin between the scales of the largest and the smallest features, so that one basis reaches both.
-        table = units = self.bands.table(self.strengths) * math.exp(self.lowest_scale() / 2)
+        table = units = self.bands.table(self.strengths) * max(math.exp(self.lowest_scale() / 2), REACH**-0.5)
         choice = self._choose(table)
         if len(table) > 1:
             table, even = choice.table, self.smoothed(choice.table).parts
@@ -57,7 +59,10 @@ class PerOutput(Ridge):
         parts = self.smoothed(table).parts
         bases = [part.smoother.basis for part in parts]
         spans = [Spectrum(basis, basis.data_curvature, basis.penalty_curvature).span() or (1, 1) for basis in bases]
-        low = max(math.log(min(span[0] for span in spans)) - MARGIN, SPACING - math.log(bases[0].reach))
+        # The less noise an output has, the less shrinkage it takes to spoil its fit.
+        noise = max(min(part.smoother.unexplained() for part in parts), 1 / REACH**2)
+        low = math.log(min(span[0] for span in spans)) + min(math.log(noise) / 2 - MARGIN / 2, -MARGIN)
+        low = max(low, SPACING - math.log(bases[0].reach))
         high = min(math.log(max(span[1] for span in spans)), math.log(REACH)) + MARGIN
         steps = math.ceil((high - low) / SPACING / SCORED_EVERY) * SCORED_EVERY
         positions = low + SPACING * torch.arange(steps + 1, dtype=table.dtype, device=table.device)
@@ -87,7 +92,7 @@ class Choice(NamedTuple):
         """For each output the one that scores better, given how often `other` does."""
         gains = self.nats * (self.nearby - other.nearby)[:, CURVE_POINTS]
         share = gains.new_tensor(0.5)
-        for _ in range(CLUSTER_STEPS):
+        for _ in range(STEPS):
             chances = torch.sigmoid(gains + share.logit())
             share = chances.mean()
         better = chances > 0.5
@@ -119,11 +124,9 @@ def _by_evidence(parts: list[Part], table: Tensor, members: Tensor) -> tuple[Ten
         smoother, basis = part.smoother, part.smoother.basis
         own = smoother.own
         factors, data = part.own(table)[0] / part.strengths[0], basis.rough_curvature
-        identity, step = (
-            torch.eye(len(data), dtype=data.dtype, device=data.device),
-            chunk_rows(members.shape[1], data.device, 32),
-        )
-        loads = torch.cat([members @ basis.parameters(columns).square() for columns in identity.split(step, 1)], 1)
+        identity = torch.eye(len(data), dtype=data.dtype, device=data.device)
+        directions = map(basis.parameters, identity.split(chunk_rows(members.shape[1], data.device, 32), 1))
+        loads = torch.cat([members @ some.square() for some in directions], 1)  # each band's part of s
         loads = part.strengths[:, None] * loads * (basis.penalty_curvature > 0)
         inverse = reciprocal(data[:, None] + basis.penalty_curvature[:, None] * factors)
         freedom[:, own] = (loads * reciprocal(loads.sum(0)) * data) @ inverse
@@ -139,13 +142,13 @@ def _shared_shapes(shapes: Tensor, weights: Tensor, count: int) -> Tensor:
 
     Distances are between fourth roots: a band's share of the prior variance matters less the smaller it is.
     """
+    if len(weights) <= count:
+        return shapes
     points = shapes.T**0.25
     centres = (weights @ points / weights.sum().clamp(min=1e-300)).clamp(min=points.amin(0))[None]
-    if len(points) <= count:
-        return shapes
     for _ in range(count - 1):
         centres = torch.cat([centres, points[(weights * torch.cdist(points, centres).amin(1).square()).argmax(), None]])
-    for _ in range(CLUSTER_STEPS):
+    for _ in range(STEPS):
         shares = torch.nn.functional.one_hot(torch.cdist(points, centres).argmin(1), count).T * weights
         centres = (shares @ points / shares.sum(1, keepdim=True)).where(shares.sum(1, keepdim=True) > 0, centres)
     centres = centres**4

@@ -179,7 +179,11 @@ class Ridge(ExactEstimator):
         origin = start if isinstance(start, Origin) else Origin.of(start.problem)
         if origin is None or (bands := bands_of(penalties, origin.design.index)) is None:
             return
-        penalised = bands.members.sum(0, keepdim=True)
+        table, penalised = bands.table(strengths), bands.members.sum(0, keepdim=True)
+        if table.numel() > 1 and not (
+            (table > 0).all() and torch.allclose(table / table[:, :1], table[:1] / table[0, 0])
+        ):
+            return  # given strengths may have any number of shapes
         centred = bool(penalised.all()) and is_centred(origin, penalties)
         if not centred or origin.problem.losses.weights is None:
             for dual in (False, True) if suits_dual(origin, penalised) else (False,):
