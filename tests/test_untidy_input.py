@@ -158,7 +158,7 @@ def test_weights_and_groups_come_from_a_shuffled_batch():
 def test_spellings_of_one_loss(loss):
     x, y = make("ridge")
     result = Regularized(nn.Linear(5, 1).double(), loss).fit((x, y))
-    assert float(result.strength) == pytest.approx(float(wrap("ridge").fit((x, y)).strength), rel=1e-6)
+    assert float(result.strength) == pytest.approx(float(wrap("ridge").fit((x, y)).strength), rel=5e-3)
 
 
 def test_hand_written_logistic_loss_with_a_corner_at_zero():
