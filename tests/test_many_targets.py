@@ -142,3 +142,13 @@ def test_given_strengths_per_target_share_one_basis(d):
     assert "eigenbasis" in result.plan
     expected = solved(x, y, np.ones(36), np.tile(strengths, (d, 1)))
     np.testing.assert_allclose(model.weight.detach().T, expected[:-1], atol=1e-7)
+
+
+@pytest.mark.parametrize("groups", list(GROUPS.values())[1:], ids=list(GROUPS)[1:])
+@pytest.mark.parametrize("d", [6, 90], ids=["tall", "wide"])
+def test_outputs_share_the_removal_of_a_group_under_any_strengths(d, groups):
+    (x, y), _ = data(36, d, 3)
+    weights, strengths = np.r_[0, np.full(35, 36 / 35)], np.geomspace(0.1, 10, d)
+    reg = Regularized(nn.Linear(d, 3).double(), nn.MSELoss(), L2(per="feature"), strengths)
+    result = reg.fit((x, y), method="fixed", sample_weight=weights, groups=groups)
+    assert result.risk == pytest.approx(refitted_risk(x, y, weights, groups, np.tile(strengths, (3, 1)).T), rel=1e-6)

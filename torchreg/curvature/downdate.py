@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..cost import CALL, READ
 from .leave_out import LEAST_REMAINDER
-from .spectrum import LEAST_WEIGHT, Basis, row_scales
+from .spectrum import LEAST_WEIGHT, reciprocal, row_scales
 
 PADDING = 1.25  # groups whose sizes are within this ratio are padded to one size, and solved in one call
 
@@ -35,19 +35,29 @@ def downdate_work(groups: Tensor, side: int, outputs: int) -> float:
     """At one strength."""
     counts = groups.bincount().double()
     solved = counts.clamp(max=side)
-    each = (
-        (counts <= side) * counts.square() * side + 3 * solved**3 + 2 * counts * solved * outputs + 20 * READ * solved
-    )
+    inverses = (counts <= side) * counts.square() * side + 3 * solved**3 + 20 * READ * solved
+    each = inverses + 2 * counts * solved * outputs
     return float(each.sum()) + 15 * CALL * len(_size_classes(counts).unique())
+
+
+def shared_shifts(whitened: Tensor, gradient: Tensor, weights: Tensor, groups: Tensor) -> Tensor:
+    """As `group_shifts`, for outputs that share their curvature and so one factorization for each group."""
+    shifts, gain = torch.empty_like(gradient), whitened.new_ones(whitened.shape[1])
+    for rows in batches(groups):
+        batch = Batch(rows, whitened, weights)
+        residuals = gradient[rows] * reciprocal(batch.scales)
+        moved = (batch.remover(gain, gain.dtype)(residuals) - residuals) / batch.scales
+        shifts[batch.rows] = moved.flatten(0, 1)[batch.present]
+    return shifts
 
 
 class Batch:
     """Groups of about one size."""
 
-    def __init__(self, rows: Tensor, turned: Tensor, basis: Basis) -> None:
-        self.present, self.padded, self.complete = (rows >= 0).flatten(), rows, basis.complete
+    def __init__(self, rows: Tensor, turned: Tensor, weights: Tensor, complete: bool = False) -> None:
+        self.present, self.padded, self.complete = (rows >= 0).flatten(), rows, complete
         self.rows = rows.flatten()[self.present]
-        self.scales = row_scales(basis.weights, LEAST_WEIGHT**2)[rows] * (rows >= 0)[:, :, None]
+        self.scales = row_scales(weights, LEAST_WEIGHT**2)[rows] * (rows >= 0)[:, :, None]
         self.turned = turned[rows].double().mul_(self.scales)
         self.grams = self.turned.mT @ self.turned if rows.shape[1] > turned.shape[1] else None
 

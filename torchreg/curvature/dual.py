@@ -13,7 +13,7 @@ from torch import Tensor
 from ..problem.features import Features, chunk_rows
 from .base import Purpose
 from .block import Block, multiple_of
-from .factor import Factor
+from .factor import FLAT, Factor
 from .precision import LEAST_SHARE, Precision
 from .spectrum import LEAST_WEIGHT, Basis, Spectrum, reciprocal, row_scales
 
@@ -181,7 +181,10 @@ class DualBlock(Block):
     def whitened(self) -> Tensor:
         root = self.inner.root
         hat = (self.solved_columns @ self.free_covariance @ self.solved_columns.T).addmm_(root, root.T, alpha=-1)
-        hat.diagonal().add_(1)
+        hat.diagonal().add_(1 + FLAT)
+        lower, failed = torch.linalg.cholesky_ex(hat)
+        if not failed:
+            return lower / self.scale
         values, vectors = torch.linalg.eigh(hat)
         return vectors * values.clamp(min=0).sqrt() / self.scale
 

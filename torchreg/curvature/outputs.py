@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..cost import CALL, FITS, READ, Cost
+from ..cost import CALL, FITS, READ, Cost, resident
 from ..problem.designs import SharedDesign
 from ..problem.features import chunk_rows
 from ..problem.least_squares import Origin
@@ -14,10 +14,12 @@ from ..problem.problem import Point
 from ..regularizers.terms import PenaltyTerm
 from .base import Curvature, Form, Purpose, newton_work, patience_for
 from .block import Block
+from .downdate import downdate_work, shared_shifts
 from .dual import Dual, RowGram
 from .leave_out import group_shifts, scalar_shifts
 from .precision import float32_pays
 from .primal import Primal
+from .spectrum import basis_bytes
 
 THINNED_FROM = 800  # rows, in the dual
 MOST_LOAD = 1e8  # of one column, over that of all the others
@@ -46,11 +48,15 @@ class OutputsForm(Form):
         scores = FITS * (distinct * (side**3 / 3 + leverages) + renewal)
         if distinct == 1:  # one eigenbasis serves a scan, and all of a quadratic's scores
             scores = 4 * side**3 + leverages + (0 if quadratic else scores)
+        size = basis_bytes(side) + 32 * side**2 * (distinct - 1)
+        if problem.groups is not None:
+            each = downdate_work(problem.groups, side, point.outputs.shape[1] // distinct) + dual * 1.3 * side**3
+            scores, size = scores + FITS * distinct * each, size + resident(3, n * side)
         share = 0.5 if self.drifts and not quadratic and n > 10 * columns else 1  # `Primal` then reuses its basis
         if self.rough:  # blocks of coupled classes fit slowly and score badly, and serve only `inspect`
             share = math.inf
         self.cost = Cost(
-            8 * side**2 * (4 + 4 * distinct) + (24 * n * side if problem.groups is not None else 0),
+            size,
             share * newton_work(renewal, point),
             product if dual or quadratic else 0,
             share * scores,
@@ -129,12 +135,10 @@ class Outputs(Curvature):
         if groups is None:
             leverage = torch.stack([block.leverage() for block in self.blocks], 1)
             return scalar_shifts(leverage, gradient, self.weights)
-        shifts = []
-        for output in range(gradient.shape[1]):
-            if output < len(self.blocks):
-                whitened = self.blocks[output].whitened()[:, None]
-            shifts.append(group_shifts(whitened, gradient[:, output, None], self.weights[:, output, None], groups))
-        return torch.cat(shifts, 1)
+        if len(self.blocks) < gradient.shape[1]:
+            return shared_shifts(self.blocks[0].whitened(), gradient, self.weights[:, 0], groups)
+        each = zip(self.blocks, gradient.split(1, 1), self.weights.split(1, 1), strict=True)
+        return torch.cat([group_shifts(block.whitened()[:, None], u, w, groups) for block, u, w in each], 1)
 
     def variances(self) -> Tensor:
         return self.design.scatter(torch.stack([block.variances() for block in self.blocks]))

@@ -128,7 +128,7 @@ class Smoother:
     def _batches(self) -> list[Batch]:
         groups, turned = self.origin.problem.groups, torch.cat([chunk for _, chunk in self.basis.turned])
         assert groups is not None
-        return [Batch(rows, turned, self.basis) for rows in batches(groups)]
+        return [Batch(rows, turned, self.basis.weights, self.basis.complete) for rows in batches(groups)]
 
     def freedom(self, factors: Tensor) -> Tensor:
         """The effective parameters at each of a vector of factors."""
