@@ -3,6 +3,7 @@
 import os
 import sys
 from datetime import timedelta
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -11,6 +12,8 @@ import torch.distributed as dist
 from architectures import Wrapped, mlp, noisy_curve
 from helpers import flat, make, wrap
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import torchreg
@@ -18,7 +21,7 @@ from torchreg import ranks
 
 N, CUT = 300, 110
 CURVE = noisy_curve(N, dtype=torch.float64)
-SHORT_TRAINING = mock.patch.multiple("torchreg.networks.methods", MOST_EPOCHS=4, FEWEST_COOLING_STEPS=0)
+SHORT_TRAINING = mock.patch.multiple("torchreg.networks.methods", MOST_EPOCHS=4, FEWEST_STEPS=0)
 
 
 def fitted(reg, data, rows, **extras):
@@ -80,6 +83,41 @@ def streamed(rank):
     return result.strength, flat(reg), result.n
 
 
+def attached(wrap_in):
+    """Shards are dealt anew in each epoch."""
+    torch.manual_seed(0)
+    dataset, model = TensorDataset(*noisy_curve(N, noise=1.0)), wrap_in(mlp())
+    reg, optimizer = torchreg.Regularized(model, nn.MSELoss()), torch.optim.AdamW(model.parameters(), 3e-2)
+    loader, early = reg.attach(optimizer, DataLoader(dataset, 50, sampler=DistributedSampler(dataset)), epochs=12), []
+    for epoch in range(12):
+        loader.sampler.set_epoch(epoch)
+        for x, y in loader:
+            early += y.flatten().tolist() if epoch < 3 else []
+            optimizer.zero_grad()
+            reg.loss(model(x), y).backward()
+            optimizer.step()
+    weights = [part.full_tensor() if hasattr(part, "full_tensor") else part for part in model.parameters()]
+    return nn.utils.parameters_to_vector(weights).detach(), reg.result.weight_decay, early
+
+
+def sharded(model):
+    mesh = init_device_mesh("cpu", (2,))
+    fully_shard(model[0], mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+def with_an_unused_layer(outside):
+    model = Wrapped(nn.ModuleList([nn.Linear(5, 3), nn.Linear(2, 2)]), lambda layers, x: layers[0](x), 3).double()
+    parallel = partial(nn.parallel.DistributedDataParallel, find_unused_parameters=True)
+    reg = torchreg.Regularized(model if outside else parallel(model), nn.MSELoss(), strength=3.0)
+    reg.examples += 3
+    call = parallel(reg) if outside else reg
+    for _ in range(2):
+        model.zero_grad()
+        (reg.loss(call(CURVE[0]), CURVE[1]) + reg.penalty()).backward()
+    return model.layer[1].weight.grad, model.layer[1].weight.detach()
+
+
 def worker(rank, folder):
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
@@ -88,6 +126,8 @@ def worker(rank, folder):
         name: run(name, slice(CUT, None) if rank else slice(CUT), rank) for name in CASES
     }  # rank 0's initial weights count
     results["streamed"] = streamed(rank)
+    results["attached"] = [attached(wrap_in) for wrap_in in (nn.parallel.DistributedDataParallel, sharded)]
+    results["unused"] = [with_an_unused_layer(outside) for outside in (False, True)]
     with ranks.alone():
         results["alone"] = CASES["logistic"](slice(50 + rank))
     torch.save(results, folder / f"{rank}.pt")
@@ -116,3 +156,15 @@ def test_ranks_that_stream_different_numbers_of_batches_stay_in_step(by_rank):
 
 def test_a_rank_can_fit_alone(by_rank):
     assert [results["alone"][2] for results in by_rank] == [50, 51]
+
+
+def test_attached_ranks_hold_the_same_rows_back_and_learn_the_same_decay(by_rank):
+    for first, second in zip(*(results["attached"] for results in by_rank), strict=True):
+        torch.testing.assert_close(first[:2], second[:2], rtol=0, atol=0)
+        assert first[1] > 0
+        assert len({*first[2], *second[2]}) < 0.9 * N
+
+
+def test_a_penalty_reaches_a_layer_that_ddp_finds_unused(by_rank):
+    for gradient, weight in by_rank[0]["unused"]:
+        torch.testing.assert_close(gradient, weight)

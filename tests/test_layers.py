@@ -11,7 +11,7 @@ from torch.func import grad
 
 import torchreg
 from torchreg.batch import Batch
-from torchreg.networks.gram import Rows
+from torchreg.networks.gram import Gradients
 from torchreg.problem.general import GeneralMap
 from torchreg.wrapped.layout import Layout
 
@@ -62,10 +62,11 @@ def gradients_one_by_one(model, x):
 
 def products(model, x, chunk):
     layout = Layout(model)
-    variances = dict.fromkeys(layout.trained, torch.tensor(0.5, dtype=torch.float64))
+    units = dict.fromkeys(layout.trained, torch.tensor(0.5**0.5, dtype=torch.float64))
+    batches = list(Batch((x,), {}, None).split(chunk))
+    directions = [torch.ones(batch.size, 1, dtype=torch.float64) for batch in batches]
     with torch.no_grad():
-        rows = Rows(layout, Batch((x,), {}, None), chunk, 2**24)
-        return rows.products(torch.ones(len(x), 1, dtype=torch.float64), variances, layout.trained)
+        return Gradients(layout, batches, directions, 2**24).products(layout.trained, units)
 
 
 @pytest.mark.parametrize("name", ALL)

@@ -28,12 +28,12 @@ class Module(lightning.LightningModule):
         return self.kind(self.parameters(), 1e-2)
 
 
-def fit(module, epochs, folder, logger=False, **options):
+def fit(module, epochs, folder, logger=False, loader=LOADER, callbacks=(), **options):
     quiet = {"enable_progress_bar": False, "enable_model_summary": False, "default_root_dir": folder}
     trainer = lightning.Trainer(
-        accelerator="cpu", max_epochs=epochs, callbacks=[LearnStrength()], logger=logger, **quiet
+        accelerator="cpu", max_epochs=epochs, callbacks=[LearnStrength(), *callbacks], logger=logger, **quiet
     )
-    trainer.fit(module, LOADER, **options)
+    trainer.fit(module, loader, **options)
     return trainer
 
 
@@ -61,3 +61,45 @@ def test_mistakes_are_refused_before_training(tmp_path):
     module.reg = mlp()
     with pytest.raises(torchreg.InputError, match="found 0"):
         fit(module, 1, tmp_path)
+
+
+class Decaying(Module):
+    """Adds no penalty, and standardises its batches in a hook."""
+
+    def on_after_batch_transfer(self, batch, _):
+        return (batch[0] - 100) / 50, batch[1]
+
+    def training_step(self, batch, _=None):
+        return self.reg.loss(self.reg(batch[0]), batch[1])
+
+
+RAW = DataLoader(TensorDataset(50 * LOADER.dataset.tensors[0] + 100, LOADER.dataset.tensors[1]), 40)
+
+
+def test_a_resumed_run_without_a_penalty_equals_the_attached_loop(tmp_path):
+    plain = Decaying(torch.optim.AdamW)
+    optimizer = plain.configure_optimizers()
+    loader = plain.reg.attach(optimizer, LOADER, epochs=20)
+    for batch in (batch for _ in range(20) for batch in loader):
+        optimizer.zero_grad()
+        plain.training_step(batch).backward()
+        optimizer.step()
+    loggers = [lightning.loggers.TensorBoardLogger(tmp_path), lightning.loggers.CSVLogger(tmp_path, "csv")]
+    saver = lightning.callbacks.ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1, every_n_epochs=5)
+    fit(whole := Decaying(torch.optim.AdamW), 20, tmp_path, loggers, RAW, [saver])
+    fit(resumed := Decaying(torch.optim.AdamW), 20, tmp_path, loader=RAW, ckpt_path=tmp_path / "epoch=4.ckpt")
+    for module in (whole, resumed):
+        torch.testing.assert_close(module.reg.model.state_dict(), plain.reg.model.state_dict(), rtol=0, atol=1e-4)
+    assert resumed.reg.result.weight_decay > 0
+    assert any(b"weight_decay/l2" in file.read_bytes() for file in tmp_path.rglob("events.*"))
+    assert "risk/squared_bias" in next(tmp_path.rglob("metrics.csv")).read_text()
+
+
+def test_a_penalty_is_learned_from_batches_as_the_hooks_leave_them(tmp_path):
+    class Hooked(Decaying):
+        training_step = Module.training_step
+
+    modules = Hooked(), Module()
+    for module, loader in zip(modules, (RAW, LOADER), strict=True):
+        fit(module, 3, tmp_path, loader=loader)
+    torch.testing.assert_close(*(module.reg.strength for module in modules), rtol=1e-3, atol=0)

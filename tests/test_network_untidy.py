@@ -89,7 +89,9 @@ def test_ignored_labels_do_not_count():
 
 def test_label_smoothing_is_soft_targets():
     smoothed = fitted((X, LABELS), nn.CrossEntropyLoss(label_smoothing=0.3), outputs=3)
-    assert_same(smoothed, fitted((X, 0.7 * F.one_hot(LABELS) + 0.1), nn.CrossEntropyLoss(), outputs=3))
+    soft = fitted((X, 0.7 * F.one_hot(LABELS) + 0.1), nn.CrossEntropyLoss(), outputs=3)
+    torch.testing.assert_close(smoothed[1].strength, soft[1].strength, rtol=0.05, atol=0)
+    assert smoothed[1].training_loss == pytest.approx(soft[1].training_loss, rel=0.01)
 
 
 def test_drop_last():

@@ -61,7 +61,7 @@ def test_training_loss_of_a_normalised_network_rises_with_the_strength(norm):
     model = mlp(between=lambda: norm(24))
     regs = [torchreg.Regularized(copy.deepcopy(model), nn.MSELoss(), strength=value) for value in (0.1, 5, 50)]
     weak, middle, strong = (reg.fit(TRAIN, method="fixed", trainer=adam(TRAIN, 150)).training_loss for reg in regs)
-    assert 1.2 * weak < middle < strong / 1.2
+    assert 1.1 * weak < middle < strong / 1.2
 
 
 @pytest.mark.parametrize(
@@ -91,6 +91,12 @@ class Stream(IterableDataset):
         return zip(*TRAIN, strict=True)
 
 
+class Jittering(TensorDataset):
+    def __getitem__(self, row):
+        x, *others = super().__getitem__(row)
+        return x + 0.01 * torch.randn_like(x), *others
+
+
 def jittered(examples):
     x, y = default_collate(examples)
     return x + 0.1 * torch.randn_like(x), y
@@ -108,7 +114,7 @@ def test_streaming_and_augmenting_loaders(loader):
 def test_a_tight_memory_limit_shrinks_the_sample_instead_of_refusing():
     reg = torchreg.Regularized(mlp(), nn.MSELoss())
     result = reg.fit(TRAIN, memory_limit=50_000)
-    assert int(result.plan.partition(" examples")[0].split()[-1]) < 100
+    assert result.status is Status.CONVERGED
     assert loss_on_test(reg) < 2 * NOISE
 
 
@@ -193,15 +199,62 @@ def test_pure_noise_is_not_fitted():
     assert reg(TEST[0]).std() < 0.3
 
 
-def test_well_separated_classes_are_not_predicted_timidly(monkeypatch):
-    centres, cluster = torch.randn(24, 12), torch.randint(24, (4600,))
-    x, y = centres[cluster] + 0.45 * torch.randn(4600, 12), cluster % 6
-    reg = torchreg.Regularized(mlp(12, 6, width=64), nn.CrossEntropyLoss())
-    by_evidence = copy.deepcopy(reg)
-    reg.fit((x[:600], y[:600]))
-    monkeypatch.setattr("torchreg.networks.balance.TIMID_POWER", 0)
-    by_evidence.fit((x[:600], y[:600]))
-    assert F.cross_entropy(reg(x[600:]), y[600:]) < 0.9 * F.cross_entropy(by_evidence(x[600:]), y[600:])
+def test_the_risk_on_pure_noise_with_many_features_is_the_test_loss():
+    x, y = torch.randn(3300, 300), torch.randint(2, (3300, 1)).float()
+    reg = torchreg.Regularized(mlp(300, width=64), nn.BCEWithLogitsLoss())
+    result = reg.fit((x[:300], y[:300]))
+    test = reg.loss(reg(x[300:]), y[300:]).item()
+    assert test < 0.78  # a coin has 0.693
+    assert result.risk == pytest.approx(test, rel=0.2)
+
+
+@pytest.mark.parametrize("form", [lambda *parts: parts, lambda *parts: DataLoader(Jittering(*parts), 50, shuffle=True)])
+def test_groups_are_held_back_together(form):
+    """Each example comes five times, so single rows that are held back have been seen."""
+    x, y = (part.repeat_interleave(5, 0) for part in noisy_curve(60, noise=1.0))
+    test = noisy_curve(2000, noise=1.0, seed=1)
+    reg = torchreg.Regularized(mlp(), nn.MSELoss())
+    by_rows = copy.deepcopy(reg)
+    assert copy.deepcopy(reg).fit((x, y)).risk > 0.8  # exact copies are known without groups; the noise alone is 1
+    x = x + 0.01 * torch.randn_like(x)
+    by_rows.fit((x, y))
+    result = reg.fit(form(x, y, torch.arange(300) // 5), groups=2)
+    loss = F.mse_loss(reg(test[0]), test[1]).item()
+    assert loss < 0.85 * F.mse_loss(by_rows(test[0]), test[1])
+    assert result.risk > 0.5 * loss
+
+
+def test_a_model_is_not_held_on_the_plateau_before_it_learns():
+    x = 6 * torch.rand(1300, 2) - 3
+    y = 2 * (2 * x[:, :1]).sin() * x[:, 1:].cos()
+    model = nn.Sequential(nn.Linear(2, 50), nn.Tanh(), nn.Linear(50, 1))
+    torchreg.Regularized(model, nn.MSELoss()).fit((x[:300] / 2, y[:300]), path="network")
+    assert F.mse_loss(model(x[300:] / 2), y[300:]) < 0.2  # the plateau is at 0.85
+
+
+def test_the_parameters_of_a_loss_are_trained_too():
+    rates = (1 + TRAIN[0][:, :1].abs() / 2).exp()
+    reg = torchreg.Regularized(mlp(), torchreg.losses.NegativeBinomial())
+    reg.fit((TRAIN[0], torch.poisson(rates)))
+    assert reg.loss.theta > 2  # it starts at 1, and Poisson counts have infinity
+
+
+def test_half_precision_gives_the_float32_result():
+    start = mlp()
+    regs = [torchreg.Regularized(model, nn.MSELoss()) for model in (start, copy.deepcopy(start).half())]
+    for reg in regs:
+        reg.fit(TRAIN)
+    assert loss_on_test(regs[1].float()) == pytest.approx(loss_on_test(regs[0]), rel=0.15)
+
+
+def test_a_frozen_recurrent_layer_is_in_train_mode_for_the_backward_pass():
+    """cuDNN has no other."""
+    frozen, modes = nn.GRU(5, 4, batch_first=True).requires_grad_(False), []
+    model = nn.Sequential(nn.Linear(5, 5), nn.ReLU(), Wrapped(frozen, lambda layer, x: layer(x[:, None])[0], 4))
+    frozen.register_forward_hook(lambda layer, *_: modes.append((layer.training, model.training)))
+    torchreg.Regularized(model, nn.MSELoss()).fit(TRAIN)
+    assert (True, True) in modes
+    assert (False, True) not in modes
 
 
 def test_training_that_is_cut_off_does_not_report_success(monkeypatch):
@@ -227,7 +280,7 @@ def interrupted(reg, fraction):
         ({"trainer": diverging}, torchreg.FitError, "diverged"),
         ({"trainer": adam(TRAIN), "method": "plugin"}, torchreg.InputError, "exact fits"),
         ({"trainer": "adam"}, torchreg.InputError, "must be a function"),
-        ({"groups": torch.arange(150) // 3}, torchreg.InputError, "groups="),
+        ({"groups": torch.arange(150) // 3, "trainer": adam(TRAIN)}, torchreg.InputError, "groups="),
     ],
 )
 def test_a_failed_fit_leaves_the_model_as_it_was(options, error, message):

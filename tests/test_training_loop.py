@@ -188,16 +188,16 @@ def test_weights_still_at_their_center_teach_nothing():
 
 
 class Jittered:
-    """Neither a DataLoader nor a Dataset."""
+    """Neither a DataLoader nor a Dataset, and shuffled."""
 
     def __init__(self, x, y):
-        self.batches = list(zip(x.split(50), y.split(50), strict=True))
+        self.x, self.y = x, y
 
     def __iter__(self):
-        return ((x + torch.randn_like(x), y) for x, y in self.batches)
+        return ((self.x[rows] + torch.randn(50, 5), self.y[rows]) for rows in torch.randperm(300).split(50))
 
 
-def test_augmentation_is_noticed_in_any_stream_of_fixed_order():
+def test_augmentation_is_noticed_in_any_stream():
     def jittered(examples):
         x, y = default_collate(examples)
         return x + torch.randn_like(x), y
@@ -206,6 +206,7 @@ def test_augmentation_is_noticed_in_any_stream_of_fixed_order():
     loader = DataLoader(TensorDataset(*data), 50, collate_fn=jittered)
     reg.fit(loader, method="fixed")
     forms = Jittered(*data), loader, list(Jittered(*data))
+    reg.updates += 26  # late calls read more rows
     stream, indexed, one_draw = (-copy.deepcopy(reg).update(form).terms.variance_reduction for form in forms)
     assert stream < 0.5 * one_draw
     assert 0.4 < stream / indexed < 2.5

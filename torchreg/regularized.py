@@ -1,22 +1,27 @@
 """The front door."""
 
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from . import ranks
 from .data.examples import Examples
+from .data.graph import as_examples
+from .data.loaders import check_ends
 from .data.reader import Unpack
 from .errors import FitError, InputError
 from .fitting import check_data_shaped, check_options, inspect, prepare, run
 from .inspection.record import Inspection, in_row_order
 from .memory import checked_limit
-from .networks.learner import Learner, is_due
-from .networks.optimizers import check_no_decay
-from .networks.step_penalty import step_penalty
+from .networks import methods
+from .networks.attached import Attached, Counted
+from .networks.monitor import Run
+from .networks.objective import needs_training, own_loss
+from .networks.step_penalty import check_optimizer, full_penalty, reaching_all, step_penalty
+from .networks.tuner import OnlineTuner, is_due
 from .problem.example_loss import DataShapedLoss, LossFunction
 from .regularizers.l2 import L2
 from .regularizers.penalties import AnyRegularizer, Penalties, Strengths
@@ -27,6 +32,8 @@ from .wrapped.guard import full_precision, modes_kept, random_state_kept, undone
 from .wrapped.layout import Layout, checked_module
 
 FORMAT_VERSION = 1
+ATTACHED = "attached"  # the key of an attached run in a `state_dict`, which has it only then
+Parallel = nn.parallel.DistributedDataParallel
 
 
 class Regularized(nn.Module):
@@ -37,6 +44,7 @@ class Regularized(nn.Module):
     Args:
         model: Any smooth module. It is trained in place, and `reg(x)` is `model(x)`.
         loss: A smooth `torch.nn` loss, or a function `(output, target)` that gives one loss per example.
+            On a network it may return the batch's mean, or be left out if the model returns its own loss.
         regularizer: `L2`, `TaskAffinity`, `Generative`, a function from the dict of named parameters to a
             scalar, or a dict of these by name.
         strength: For `method="fixed"`: one number for all, a tensor, or a dict by name.
@@ -49,32 +57,54 @@ class Regularized(nn.Module):
     examples: Tensor  # n; 0 until the data has been seen
     updates: Tensor  # calls of `update` so far
     format_version: Tensor
+    adds_penalty: bool  # whether `penalty` has been called, for those who run a loop that is not theirs
 
     def __init__(
         self,
         model: nn.Module,
-        loss: LossFunction,
+        loss: LossFunction | None = None,
         regularizer: AnyRegularizer = L2(),
         strength: Any = None,
         unpack: Unpack | None = None,
     ) -> None:
         super().__init__()
         self.model, self.unpack = checked_module(model), unpack
+        if loss is None:
+            loss, self.unpack = own_loss, unpack or _whole_batch
         # Kept out of the module tree: their tensors are settings, not state.
         self.__dict__.update(loss=loss, regularizer=regularizer, _penalties=None, _step_penalty=None)
+        self.__dict__.update(_result=None, _attached=None, _saved_run=None, adds_penalty=False)
         if isinstance(loss, DataShapedLoss) or (isinstance(loss, nn.Module) and list(loss.parameters())):
             self._modules["loss"] = loss
         penalties = self.penalties
         device = penalties.layout.device
-        unset = penalties.pack([torch.nan * penalty.unit() for penalty in penalties])
-        self.register_buffer("strengths", unset.to(penalties.dtype))
+        self.register_buffer(
+            "strengths", torch.full((penalties.size,), torch.nan, dtype=penalties.dtype, device=device)
+        )
         self.register_buffer("examples", torch.zeros((), dtype=torch.long, device=device))
         self.register_buffer("updates", torch.zeros((), dtype=torch.long, device=device))
         self.register_buffer("format_version", torch.full((), FORMAT_VERSION, device=device))
-        self.strength = strength
+        if strength is not None:
+            self.strength = strength
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.model(*args, **kwargs)
+        model = self._modules["model"]
+        assert model is not None
+        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+            return model(*args, **kwargs)
+        parallel = model if isinstance(model, Parallel) else Parallel._get_active_ddp_module()
+        if parallel is None or not parallel.find_unused_parameters or self.__dict__["_attached"] is not None:
+            return model(*args, **kwargs)
+        with self.penalties.layout.model.register_forward_hook(
+            lambda _, __, output: reaching_all(self.penalties, output)
+        ):
+            return model(*args, **kwargs)
+
+    @property
+    def result(self) -> Result | None:
+        """Of the latest `fit`, `update` or attached run; None before its first reading."""
+        attached = self.__dict__["_attached"]
+        return self.__dict__["_result"] if attached is None else attached.result()
 
     @property
     def penalties(self) -> Penalties:
@@ -122,23 +152,84 @@ class Regularized(nn.Module):
 
     @property
     def weight_decay(self) -> Tensor | None:
-        """`strength / n`: for `L2`, the `weight_decay` of SGD or Adam (not AdamW) on the penalised parameters."""
+        """`strength / n`: for `L2`, the `weight_decay` of SGD or Adam (not AdamW) on the penalised parameters.
+
+        After `attach`, the `weight_decay` for the optimizer that was attached.
+        """
+        if self.__dict__["_attached"] is not None:
+            return None if (result := self.result) is None else result.weight_decay
         strength = self.strength
         return None if strength is None or not self.examples else strength / self.examples
 
     def penalty(self) -> Tensor:
         """`sum_j strength_j * r_j / n`, to add to a mean loss. Zero until the data has been seen."""
-        penalties, strengths, examples = self.penalties, self._buffers["strengths"], self._buffers["examples"]
+        strengths, examples = self._buffers["strengths"], self._buffers["examples"]
         assert strengths is not None and examples is not None
+        self.adds_penalty = True
+        if torch.compiler.is_compiling():
+            bound: Any = self._penalties or self.penalties
+            return full_penalty(bound, bound.unpack((strengths / examples).nan_to_num(0, 0, 0).to(bound.layout.device)))
         # The objects are kept beside their ids, so that no id is used again.
+        penalties = self.penalties
         key = (id(penalties), id(strengths), strengths._version, id(examples), examples._version)
         cached = self.__dict__["_step_penalty"]
         if cached is None or cached[0] != key:
+            _check_unsharded(self.model)
+            if any(getattr(module, "sparse", False) is True for module in self.model.modules()) and not examples:
+                return strengths.new_zeros((), requires_grad=True)  # so that SparseAdam lives to hear why it cannot be
             with torch.inference_mode(False):
                 per_example = (strengths / examples).nan_to_num(0, 0, 0).to(penalties.layout.device)
                 cached = (key, step_penalty(penalties, penalties.unpack(per_example)), penalties, strengths, examples)
             self.__dict__["_step_penalty"] = cached
         return cached[1]()
+
+    def attach(
+        self,
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
+        loader: Any,
+        *,
+        epochs: float | None = None,
+        steps: int | None = None,
+        validation: Any = None,
+        writer: Any = None,
+        memory_limit: int | None = None,
+    ) -> Any:
+        """Learn the optimizer's weight decay while your loop runs. Returns the loader that the loop must read.
+
+        The decay is decoupled, as AdamW's is, whatever the optimizer. It replaces the optimizer's own on the weights
+        that the regularizer names. A run whose state was loaded from a `state_dict` goes on from there.
+
+        Args:
+            optimizer: Your optimizer, or several that step together.
+            loader: The training batches. Up to a tenth of the rows are held back for the first part of the run.
+            epochs: The run's length, in passes over the loader.
+            steps: Or its length in steps of the optimizer, for a loader without a length.
+            validation: Batches that the loop does not train on. With them, nothing is held back.
+            writer: A TensorBoard `SummaryWriter`.
+            memory_limit: As in `fit`.
+        """
+        optimizers: Any = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
+        batches = Counted(self.attach_run(Run(optimizers, loader, epochs, steps, validation, writer), memory_limit))
+        return iter(batches) if isinstance(loader, Iterator) else batches
+
+    def attach_run(self, run: Run, memory_limit: int | None = None) -> Attached:
+        """`attach`, for a trainer that manages the loader itself."""
+        check_data_shaped(self.model, own_loop=True)
+        attached = Attached(
+            self.loss, self.penalties, self.unpack, run, checked_limit(memory_limit, self.penalties.layout.device)
+        )
+        attached.start(self.__dict__["_saved_run"])
+        self.detach()
+        self.__dict__.update(_attached=attached)
+        return attached
+
+    def detach(self) -> None:
+        """Give the optimizer its own weight decay back. `result` stays."""
+        result, attached = self.result, self.__dict__["_attached"]
+        if attached is not None:
+            attached.stop()
+            attached.monitor.split.holding = False
+        self.__dict__.update(_result=result, _attached=None, _saved_run=None)
 
     def fit(
         self,
@@ -173,29 +264,34 @@ class Regularized(nn.Module):
         if stray:
             raise InputError("fit takes the data as one argument and options by name. Pass a tuple: fit((x, y)).")
         penalties = self.penalties
-        # Strengths of other parameters than are now trained stand in the way of no new search.
-        stale = method != "fixed" and len(self.strengths) != penalties.size
-        layout, known = penalties.layout, None if stale else self._known_strengths()
+        layout, known = penalties.layout, self._known_strengths() if method == "fixed" else None
+        _check_unsharded(layout.model)
         check_options(method, path, known is not None, trainer)
         check_data_shaped(layout.model, own_loop=trainer is not None)
         own_loop = None if trainer is None else self._own_loop(trainer)
         with (
             full_precision(layout.device),
             modes_kept(self),
-            undone_on_error(self),
+            undone_on_error(self, replaces_own=True),
             self._data_forgotten_on_error(),
             closing(Reporter(writer, progress)) as reporter,
         ):
             self.model.eval()
-            examples = Examples(data, layout, self.unpack, sample_weight, groups)
             limit = checked_limit(memory_limit, layout.device)
+            examples = as_examples(data, layout, self.unpack, sample_weight, groups, limit)
+            if examples.layout is not layout or needs_training(
+                self.loss, examples.sample_output, examples.sample.targets
+            ):
+                path = path or (None if method not in ("auto", "fixed") else "network")
             request = FitRequest(self.loss, penalties, examples, method, known, reporter, limit, own_loop, path, rule)
             outcome = run(request)
-            if not outcome.theta.to(layout.dtype).isfinite().all():
+            if not torch.stack(outcome.theta.aminmax()).to(layout.dtype).isfinite().all():
                 raise FitError(f"The fit diverged: its weights are not finite in {layout.dtype}. Rescale the data.")
             reporter.finish(outcome.result)
             self.penalties.layout.write(outcome.theta)  # an adaptive model may have changed shape
             self._use(outcome.strengths, outcome.result.n)
+        self.detach()
+        self.__dict__["_result"] = outcome.result
         return outcome.result
 
     def inspect(
@@ -210,7 +306,8 @@ class Regularized(nn.Module):
             self.model.eval()
             examples = Examples(in_row_order(data), layout, self.unpack, sample_weight, groups)
             limit, quiet = checked_limit(memory_limit, layout.device), Reporter(progress=False)
-            request = FitRequest(self.loss, penalties, examples, "fixed", strengths, quiet, limit)
+            path = "general" if (result := self.result) and result.path == "general" else None  # as the fit was judged
+            request = FitRequest(self.loss, penalties, examples, "fixed", strengths, quiet, limit, path=path)
             return inspect(request, int(self.examples))
 
     def update(
@@ -241,12 +338,15 @@ class Regularized(nn.Module):
         """
         penalties, calls = self.penalties, int(self.updates)
         layout, loss = penalties.layout, self.loss
+        if self.__dict__["_attached"] is not None:
+            raise InputError("attach already learns the decay, so the loop needs neither update nor penalty.")
         if optimizer is not None:
-            check_no_decay(optimizer, penalties)
+            check_optimizer(optimizer, penalties)
         if not is_due(calls + 1):
             self.updates = self.updates + 1
             return None
         check_data_shaped(layout.model, own_loop=True)
+        _check_unsharded(layout.model)
         with (
             full_precision(layout.device),
             modes_kept(self),
@@ -254,20 +354,27 @@ class Regularized(nn.Module):
             self._data_forgotten_on_error(),
         ):
             self.model.eval()
-            examples = Examples(data, layout, self.unpack, sample_weight)
+            limit = checked_limit(memory_limit, layout.device)
+            if not calls:
+                check_ends(data)
+            examples = as_examples(data, layout, self.unpack, sample_weight, None, limit)
             if not calls:
                 prepare(loss, examples)
             if not penalties.prepared:
                 penalties.prepare(examples)
-            learner = Learner(loss, penalties, examples, checked_limit(memory_limit, layout.device))
-            lesson = learner.learn(self._known_strengths(), calls)
+            reporter, earlier = Reporter(progress=False), self.result
+            reporter.steps += earlier.history if calls and earlier is not None else ()
+            outcome = methods.update(
+                OnlineTuner(loss, penalties, examples, limit), self._known_strengths(), calls, reporter
+            )
             self.updates = self.updates + 1
-            if not any(ranks.gathered(lesson.reading.effective_parameters, layout.device)):
+            if outcome is None:
                 return None
-            self._use(lesson.strengths, learner.source.n)
+            self._use(outcome.strengths, outcome.result.n)
+        self.__dict__["_result"] = result = outcome.result
         if writer is not None:
-            log_step(writer, lesson.step, penalties.by_name(lesson.strengths), calls if step is None else step)
-        return lesson.step
+            log_step(writer, result.history[-1], result.strength_by_name, calls if step is None else step)
+        return result.history[-1]
 
     def _own_loop(self, train: Callable[["Regularized", float], object]) -> Trainer:
         modes = [(module, module.training) for module in self.modules()]
@@ -277,9 +384,9 @@ class Regularized(nn.Module):
             with modes_kept(self), torch.enable_grad():
                 for module, training in modes:
                     module.training = training
-                self.__dict__["_step_penalty"] = None
+                self.adds_penalty = False
                 train(self, fraction)
-            if self.__dict__["_step_penalty"] is None:
+            if not self.adds_penalty:
                 raise InputError("trainer= never called reg.penalty(). Add it to the mean loss at every step.")
 
         return run_for
@@ -296,7 +403,7 @@ class Regularized(nn.Module):
         penalties = self.penalties
         if self.strengths.isnan().any():
             return None
-        return penalties.unpack(self.strengths.to(penalties.layout.device, torch.float64, copy=True))
+        return penalties.unpack(self.strengths.to(penalties.layout.device, penalties.layout.wide, copy=True))
 
     def _store(self, strengths: Strengths) -> None:
         self.strengths = self.penalties.pack(strengths).to(self.penalties.dtype)
@@ -305,9 +412,32 @@ class Regularized(nn.Module):
         """Keep the strengths in float32 at least: in half precision they would overflow."""
         strengths = self.strengths
         super()._apply(*args, **kwargs)
+        if isinstance(self.loss, nn.Module) and "loss" not in self._modules:  # its class weights move with the model
+            self.loss._apply(*args, **kwargs)
         if self.strengths.dtype.itemsize < 4:
             self.strengths = strengths.to(self.strengths.device, torch.float32)
+        self._rebind()
         return self
+
+    def _rebind(self) -> None:
+        """A compiled `penalty` cannot bind the regularizer itself. What is wrong is said when it is next used."""
+        with suppress(InputError):
+            _ = self.penalties
+
+    @property
+    def run_state(self) -> dict[str, Any] | None:
+        """Of an attached run, as plain data. `state_dict` holds it too, and the next `attach` goes on from it."""
+        attached = self.__dict__["_attached"]
+        return self.__dict__["_saved_run"] if attached is None else attached.state
+
+    @run_state.setter
+    def run_state(self, state: dict[str, Any] | None) -> None:
+        self.__dict__["_saved_run"] = state
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if (state := self.run_state) is not None:  # as a tensor, which every format of checkpoint can hold
+            destination[prefix + ATTACHED] = torch.frombuffer(bytearray(json.dumps(state).encode()), dtype=torch.uint8)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         version = int(state_dict.get(prefix + "format_version", FORMAT_VERSION))
@@ -316,11 +446,32 @@ class Regularized(nn.Module):
         if isinstance(loss := self._modules.get("loss"), nn.Module) and not isinstance(loss, DataShapedLoss):
             # Version 0.2 neither trained nor saved a loss's parameters.
             state_dict.update(loss.state_dict(prefix=prefix + "loss.") | state_dict)
+        saved = state_dict.pop(prefix + ATTACHED, None)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        state, attached = None if saved is None else json.loads(bytes(saved.tolist())), self.__dict__["_attached"]
+        if attached is None:
+            self.__dict__["_saved_run"] = state
+        elif state is not None and not attached.state["done"]:  # a run under way only takes the weights
+            attached.start(state)
 
     def __getstate__(self) -> dict[str, Any]:
         unbound = {"_penalties": None, "_bound_to": None, "_step_penalty": None}
-        return {**super().__getstate__(), **unbound, "_seen": self._data_seen()}
+        run = {"_attached": None, "_result": self.result, "_saved_run": self.run_state}
+        return {**super().__getstate__(), **unbound, **run, "_seen": self._data_seen()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"_attached": None, "_result": None, "_saved_run": None, "adds_penalty": False} | state)
+        if "_modules" in vars(self.model):  # unless the model holds this wrapper, and is itself still being built
+            self._rebind()
+
+
+def _whole_batch(batch: Any) -> tuple[Any, None]:
+    return tuple(batch) if isinstance(batch, list) else batch, None
+
+
+def _check_unsharded(model: nn.Module) -> None:
+    if any(hasattr(module, "reshard") for module in model.modules()):
+        raise InputError("A model under fully_shard cannot take a penalty. Use reg.attach(optimizer, loader, ...).")
 
 
 def _describe_trained(module: Any, found: list[Any]) -> list[Any]:

@@ -52,18 +52,37 @@ class Reporter:
             self._bar.close()
 
 
-def log_step(writer: Any, step: Step, strengths: Mapping[str, Tensor], at: int) -> None:
+class Scalars:
+    """A writer that collects a step's numbers, for loggers that take a dict of them."""
+
+    def __init__(self) -> None:
+        self.values: dict[str, float] = {}
+
+    def add_scalar(self, tag: str, value: float, _: int) -> None:
+        self.values[tag] = value
+
+    def add_histogram(self, *_: Any) -> None:
+        """Its median is logged as well."""
+
+    add_image = add_histogram
+
+    def taken(self) -> dict[str, float]:
+        values, self.values = self.values, {}
+        return values
+
+
+def log_step(writer: Any, step: Step, strengths: Mapping[str, Tensor], at: int, tag: str = "strength") -> None:
     if len(strengths) > MOST_TAGS:
-        strengths = {"all": step.strength.reshape(-1)}
+        strengths = {"all": torch.cat([strength.reshape(-1) for strength in strengths.values()])}
     for name, strength in strengths.items():
-        _log_strength(writer, "strength/" + re.sub(r"[^\w./\[\] -]", "_", name), strength, at)
+        _log_strength(writer, f"{tag}/" + re.sub(r"[^\w./\[\] -]", "_", name), strength, at)
     risks = {"estimate": step.risk, "training_loss": step.training_loss, "optimism": step.risk - step.training_loss}
     for name, value in (risks | (step.terms._asdict() if step.terms else {})).items():
         writer.add_scalar(f"risk/{name}", value, at)
 
 
 def _log_strength(writer: Any, tag: str, strength: Tensor, at: int) -> None:
-    strength = strength.detach().double().cpu()
+    strength = strength.detach().cpu().double()
     sizes = strength.diagonal() if strength.ndim == 2 else strength
     writer.add_scalar(tag, float(sizes.median()), at)
     if strength.ndim == 1:

@@ -1,26 +1,28 @@
-"""Examples by position: even samples of all the data, endless minibatches, and whether passes differ."""
+"""Examples by position: even samples of all the data, endless passes, and whether passes differ."""
 
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset, SequentialSampler, TensorDataset, default_collate
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SequentialSampler, TensorDataset, default_collate
 
 from .. import ranks
 from ..batch import Batch, join_commonest_shape
 from ..errors import InputError
 from ..tensors import leaves, map_arrays, same_values
 from .examples import PROBE_ROWS, Examples
+from .loaders import Keys, batch_sampler, plain, resampled
 
-TELLING_ROWS = 64  # no shuffle leaves this many targets in place
+TELLING_ROWS = 64  # of a stream, which are looked for in its next pass
+FOUND_AGAIN = 0.75  # of them, in a stream that does not augment; it may drop its last batch
 
 
 class Sample(NamedTuple):
     batch: Batch
-    n: int  # examples in all the data
     paired: bool  # the second half holds other augmentations of the first half's examples
 
 
@@ -29,18 +31,16 @@ class Sampler:
 
     def __init__(self, examples: Examples) -> None:
         self.examples, self.device = examples, examples.layout.device
-        loader: Any = examples.source
-        indexed = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
-        self.loader = loader if indexed and loader.batch_sampler is not None else None
-        plain = (
-            self.loader is not None and type(loader.dataset) is TensorDataset and loader.collate_fn is default_collate
-        )
-        self._tensors = loader.dataset if plain else None  # whose rows can be taken all at once
+        self.loader: Any = examples.source
+        self.indexed = batch_sampler(self.loader) is not None
+        bare = self.indexed and type(self.loader) is DataLoader and self.loader.collate_fn is default_collate
+        dataset = getattr(self.loader, "dataset", None)
+        self._tensors = dataset if bare and type(dataset) is TensorDataset else None
 
     @cached_property
-    def keys(self) -> list[Any]:
+    def keys(self) -> Keys:
         """The sampler's, so that rows which it leaves out are never read."""
-        return [] if self.loader is None else sorted(chain.from_iterable(self.loader.batch_sampler))
+        return sorted(chain.from_iterable(map(plain, batch_sampler(self.loader)))) if self.indexed else []
 
     @cached_property
     def size(self) -> int:
@@ -58,41 +58,55 @@ class Sampler:
     @cached_property
     def augments(self) -> bool:
         """Whether the same examples come with other values on each pass."""
-        own = self._stream_augments() if self.loader is None else self._tensors is None and self._loader_augments()
+        if self._tensors is not None or self.examples.whole is not None or isinstance(self.loader, list):
+            own = False
+        elif self.indexed:
+            keys = list(islice(chain.from_iterable(map(plain, batch_sampler(self.loader))), 2 * PROBE_ROWS))
+            own = not same_values(*(self._load(keys) for _ in range(2)))
+        else:
+            own = self._stream_augments()
         return any(ranks.gathered(own, self.device))
 
-    def _loader_augments(self) -> bool:
-        assert self.loader is not None
-        rows = list(range(min(len(self.loader.dataset), 2 * PROBE_ROWS)))
-        return not same_values(*(self.examples.convert(self._load(rows)) for _ in range(2)))
-
     def _stream_augments(self) -> bool:
-        """Whether two passes begin with other inputs for the same targets. A shuffled stream cannot be told."""
-        if self.examples.whole is not None or isinstance(self.examples.source, list):
+        """Whether the first rows of one pass fail to come again in the next, wherever it has shuffled them to."""
+        if next(iter(self.loader), None) is None:  # a stream that can be read only once
             return False
-        if next(iter(self.examples.source), None) is None:  # a stream that can be read only once
-            return False
-        first, second = (self._beginning() for _ in range(2))
-        targets = leaves(first.targets)
-        varied = any((part != part[:1]).any() for part in targets if part.ndim)
-        return varied and same_values(targets, second.targets) and not same_values(first, second)
-
-    def _beginning(self) -> Batch:
-        parts: list[Batch] = []
+        missing = set(islice(chain.from_iterable(map(fingerprints, self.examples)), TELLING_ROWS))
+        tolerated = (1 - FOUND_AGAIN) * len(missing)
         for batch in self.examples:
-            parts.append(batch)
-            if sum(part.size for part in parts) >= TELLING_ROWS:
-                break
-        return join_commonest_shape(parts)
+            missing.difference_update(fingerprints(batch))
+            if len(missing) <= tolerated:
+                return False
+        return True
 
     def draw(self, rows: int, seed: int) -> Sample:
-        copies = 2 if self.augments else 1
-        chosen = self.own(shuffled(self.n, seed)[: rows // copies].sort().values)
-        parts = [self.read(chosen) for _ in range(copies)] if len(chosen) else []
-        by_rank = ranks.gathered(parts, self.device)
-        in_order = [batch for copy in range(copies) for parts in by_rank if parts for batch in parts[copy]]
+        chosen = self.own(shuffled(self.n, seed)[: rows // 2 if self.augments else rows].sort().values)
+        copies = [self.read(chosen) if len(chosen) else []]
+        if self.augments:
+            copies = [[join_commonest_shape(copies[0])] if len(chosen) else []]
+            copies.append([self.read(chosen)[0] if self.indexed else self._nearest(first) for first in copies[0]])
+        by_rank = ranks.gathered(copies, self.device)
+        in_order = [batch for copy in range(len(copies)) for parts in by_rank for batch in parts[copy]]
         batch = map_arrays(Tensor.to_dense, join_commonest_shape(in_order))  # sparse rows have few derivatives
-        return Sample(batch, self.n, self.augments)
+        return Sample(batch, self.augments)
+
+    def _nearest(self, rows: Batch) -> Batch:
+        """Other augmentations of `rows` in a stream that may shuffle: the nearest, in units of each tensor's spread."""
+
+        def flat(batch: Batch) -> Tensor:
+            parts = [part.to_dense().reshape(batch.size, -1).float() for part in leaves(batch[:3]) if part.ndim]
+            return torch.cat([part / unit for part, unit in zip(parts, units, strict=True)], 1)
+
+        inputs, targets = ([part for part in leaves(side) if part.ndim] for side in (rows[:2], rows.targets))
+        spreads = [float(part.to_dense().float().var(0).sum().nan_to_num(0)) ** 0.5 or 1.0 for part in inputs + targets]
+        units = spreads[: len(inputs)] + [spread / PROBE_ROWS for spread in spreads[len(inputs) :]]
+        wanted, best, distance = flat(rows), rows, torch.full((rows.size,), torch.inf, device=self.device)
+        for batch in (batch for batch in self.examples if batch.row_shapes == rows.row_shapes):
+            distances = torch.cdist(wanted, flat(batch))
+            nearer = distances.amin(1) < distance
+            choice = torch.where(nearer, rows.size + distances.argmin(1), torch.arange(rows.size, device=self.device))
+            best, distance = join_commonest_shape([best, batch]).rows(choice), distance.minimum(distances.amin(1))
+        return best
 
     def own(self, positions: Tensor) -> Tensor:
         """Of positions among all n examples, those in this shard, counted from its start."""
@@ -100,13 +114,13 @@ class Sampler:
         return positions[(positions >= 0) & (positions < self.size)]
 
     def read(self, positions: Tensor) -> list[Batch]:
-        if self.loader is not None:
+        if self.indexed:
             keys = [self.keys[position] for position in positions.tolist()]
             try:
-                return [self.examples.convert(self._load(keys))]
+                return [self._load(keys)]
             except InputError:
                 for key in keys:  # so that the error names the row of the dataset, not of the sample
-                    self.examples.convert(self._load([key]), key if isinstance(key, int) else 0)
+                    self._load([key], key if isinstance(key, int) else 0)
                 raise
         parts, start = [], 0
         for batch in self.examples:
@@ -115,24 +129,39 @@ class Sampler:
             start += batch.size
         return parts
 
-    def stream(self) -> Iterator[Batch]:
-        """Pass after pass, shuffled if the loader reads an indexed dataset in order."""
-        raw, loader = self.examples.source, self.loader
-        if loader is not None and isinstance(loader.sampler, SequentialSampler) and loader.batch_size:
-            options = {name: getattr(loader, name) for name in ("collate_fn", "num_workers", "worker_init_fn")}
-            raw = DataLoader(loader.dataset, loader.batch_size, shuffle=True, **options)
+    def shuffling(self) -> Any:
+        """The loader, or a shuffled copy if it reads an indexed dataset in order."""
+        sampler = batch_sampler(self.loader)
+        if type(sampler) is not BatchSampler or not isinstance(sampler.sampler, SequentialSampler):
+            return self.loader
+        return resampled(
+            self.loader, BatchSampler(RandomSampler(range(len(sampler.sampler))), sampler.batch_size, False)
+        )
+
+    def passes(self, loader: Any) -> Iterator[Batch]:
         while True:
             batch = None
-            for batch in map(self.examples.convert, raw):
+            for batch in map(self.examples.convert, loader):
                 yield batch
             if batch is None:
                 raise InputError("The data gave no batches on a later pass. Pass a list of batches or a DataLoader.")
 
-    def _load(self, keys: list[Any]) -> Any:
-        assert self.loader is not None
-        if self._tensors is not None:
-            return list(self._tensors[torch.tensor(keys, device="cpu")])
-        return self.loader.collate_fn([self.loader.dataset[key] for key in keys])
+    def _load(self, keys: Keys, first_row: int = 0) -> Batch:
+        if self._tensors is not None:  # all at once, which is many times faster
+            return self.examples.convert(list(self._tensors[torch.tensor(keys, device="cpu")]), first_row)
+        (raw,) = resampled(self.loader, [keys], once=True)
+        return self.examples.convert(raw, first_row)
+
+
+def fingerprints(batch: Batch) -> np.ndarray:
+    """A hash of each row's inputs and targets. Zeros that pad a row leave it as it is."""
+    total = np.zeros(batch.size, np.int64)
+    for at, tensor in enumerate(part.to_dense() for part in leaves(batch[:3]) if part.ndim):
+        bits = tensor.float().view(torch.int32) if tensor.is_floating_point() else tensor
+        values = bits.reshape(len(tensor), -1).numpy(force=True).astype(np.int64)
+        factors = np.arange(at, at + values.shape[1]) * 0x1E3779B97F4A7C15 + 0x2545F4914F6CDD1D
+        total = total * 31 + values @ (factors ^ (factors >> 29) | 1)
+    return total ^ (total >> 32)
 
 
 def shuffled(n: int, seed: int) -> Tensor:
