@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..problem.designs import HeadDesign, SharedDesign, TaskDesign
+from ..problem.designs import Design, HeadDesign, SharedDesign, TaskDesign
+from ..problem.features import chunk_rows
 from ..problem.problem import Point
 from ..tensors import leaves
 from ..wrapped.layout import seeded_normal
@@ -46,7 +47,7 @@ def _repeats(trial: Trial, outputs: np.ndarray) -> Dependence | None:
     if not _matter((2 * np.count_nonzero(gaps <= tie) - np.count_nonzero(gaps <= 2 * tie)) / n, trial):
         return None
     point = trial.point
-    direction = seeded_normal((len(point.theta), 2), 0, point.theta.device) * _units(point)[:, None]
+    direction = seeded_normal((_design(point).size, 2), 0, point.theta.device) * _units(point)[:, None]
     targets = _target_ids(point)
     groups = _ids(_projected(point, direction), targets)
     sizes = groups.bincount()
@@ -74,8 +75,8 @@ def _are_by_chance(point: Point, direction: Tensor, groups: Tensor, targets: Ten
     if shared(targets[one_each]) < least:
         return False
     columns = torch.arange(len(direction), device=direction.device)
-    if isinstance(point.design, HeadDesign):  # the same features are dropped for every output
-        columns[point.design.index] = columns[: point.design.index.shape[1]].clone()
+    if isinstance(design := _design(point), HeadDesign):  # the same features are dropped for every task
+        columns[design.index] = columns[: design.index.shape[1]].clone()
     parts = (_projected(point, direction * (columns % 4 != quarter)[:, None])[one_each] for quarter in range(4))
     return any(total >= least for total in accumulate(shared(_ids(part, 0 * one_each)) / 4 for part in parts))
 
@@ -131,7 +132,8 @@ def _is_sorted(targets: Tensor) -> bool:
 
 def _varying_columns(point: Point) -> Tensor:
     """(n, up to COLUMNS): the outputs' derivatives in evenly spread parameters, which for a head are its features."""
-    design, every = point.design, torch.arange(len(point.theta), device=point.theta.device)
+    design = _design(point)
+    every = torch.arange(design.size, device=point.theta.device)
     members = design.index.T if isinstance(design, HeadDesign) else every[:, None]
     members = members[:: math.ceil(len(members) / COLUMNS)]
     direction = point.theta.new_zeros(len(every), len(members))
@@ -147,17 +149,28 @@ def _typical(steps: Tensor) -> Tensor:
     return steps.sort(0).values.gather(0, (still + len(steps) - 1) // 2)[0]
 
 
+def _design(point: Point) -> Design:
+    """Where the outputs share their features, that of one output stands for all."""
+    design = point.design
+    if not isinstance(design, SharedDesign):
+        return design
+    columns = design.features.columns
+    return SharedDesign(design.features, torch.arange(columns, device=design.index.device)[None], columns)
+
+
 def _units(point: Point) -> Tensor:
     """For each parameter, a change that moves the outputs as much as any other's."""
-    sizes = point.design.diagonal(torch.ones_like(point.outputs))
+    design = _design(point)
+    shape = (point.problem.n, 1) if isinstance(design, HeadDesign) else point.outputs.shape
+    sizes = design.diagonal(point.theta.new_ones(shape))
     return sizes.rsqrt().where(sizes > 0, 0)
 
 
 def _projected(point: Point, directions: Tensor) -> Tensor:
     """(n, m): the first output's change along (p, m) directions, or the sum of all outputs' if they differ in kind."""
-    design = point.design
+    design = _design(point)
     if isinstance(design, SharedDesign):
-        return design.features.times(directions[design.index[0]])
+        return design.features.times(directions)
     return torch.stack([design.apply(direction).sum(1) for direction in directions.T], 1)
 
 
@@ -166,7 +179,9 @@ def _target_ids(point: Point) -> Tensor:
     ids = torch.zeros(n, dtype=torch.long, device=point.theta.device)
     for part in leaves(point.problem.losses.targets):
         part = part.reshape(n, -1).double()
-        ids = _ids((part * seeded_normal((part.shape[1],), 0, part.device)).sum(1, keepdim=True), ids, 0)
+        along = seeded_normal((part.shape[1],), 0, part.device)
+        sums = [(rows * along).sum(1) for rows in part.split(chunk_rows(len(along), part.device, least=1))]
+        ids = _ids(torch.cat(sums)[:, None], ids, 0)
     return ids
 
 

@@ -80,6 +80,7 @@ class ExactEstimator(Estimator[Trial]):
 
     start: Point
     costly: bool
+    shaped_by = "the evidence"  # the source of many strengths' relative sizes
     cheap = False  # whether a few fits more, only to draw the curve, would go unnoticed
 
     def slope(self, trial: Trial, entry: int) -> float:
@@ -105,7 +106,7 @@ class ExactEstimator(Estimator[Trial]):
     def final_fit(self, trial: Trial) -> FinalFit:
         point, converged = self.finish(trial)
         # Separated classes have no minimum without a penalty: the fit ends only because their loss rounds to 0.
-        converged = converged and bool(point.curvature.sum() > 1e-12 * self.start.curvature.sum())
+        converged = converged and bool(point.curvature.sum() > 1e-14 * self.start.curvature.sum())
         theta = point.problem.map.to_model(point.theta)
         return FinalFit(theta, point.problem.n, float(point.values.mean()), converged, trial.curvature.name)
 

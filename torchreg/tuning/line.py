@@ -53,13 +53,14 @@ def minimise(
     step: float,
     bounds: tuple[float, float],
     precision: Precision,
+    is_spent: Callable[[], bool] = lambda: False,
 ) -> Status:
     """Walk downhill from the best of `seen` in growing steps, then close in with parabolas. Fills `seen`."""
     while len(seen) < MOST_EVALUATIONS:
         points = sorted(seen.items())
         place = min(range(len(points)), key=lambda at: points[at][1])
         best = points[place][0]
-        if place == 0 and points[0][1] < precision.enough:
+        if place == 0 and (points[0][1] < precision.enough or is_spent()):
             return Status.AT_ZERO
         if 0 < place < len(points) - 1:
             following, last = _inside(points, place, precision)

@@ -87,7 +87,7 @@ def _verified(
         doubted = not once and isinstance(estimator, LeaveOneOut) and penalties.term(strengths).reads_data
         if not doubted or _holds(estimator(strengths, None), estimator):
             shaped = not once and penalties.has_relative_sizes
-            criterion = f"{estimator.name}, with relative sizes from the evidence" if shaped else ""
+            criterion = f"{estimator.name}, with relative sizes from {estimator.shaped_by}" if shaped else ""
             own = search if once else estimator.searcher(search)
             plan = Plan(start.problem.path, estimator, own, f"{reason}, and {why}", criterion)
             loop = Loop(plan, penalties, request.reporter)

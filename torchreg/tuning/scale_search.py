@@ -15,6 +15,7 @@ INTERPOLATES = 0.03  # the training loss, as a share of the risk
 TIED = 0.25  # standard errors
 OVERFIT = 0.2  # the optimism, as a share of the noise
 RESOLVED = 1e-16  # the same share for a single row, which is (1 - leverage)^2
+SPENT = 1e-12  # a mean log loss of which float64 keeps only four digits
 UNSCANNED = 3.0  # so far below its best fit, a scan with a frozen curvature says little
 
 
@@ -35,6 +36,10 @@ class ScaleSearch:
         if trial.risk < self.best.risk:
             self.best, self._best_at = trial, position
         return trial.risk
+
+    def is_spent(self) -> bool:
+        """Whether a classifier's best fit is so sure of its rows that a weaker penalty would be lost in rounding."""
+        return self.precision.enough > -math.inf and self.best.training_loss < SPENT
 
     def probe(self, positions: Iterable[float]) -> bool:
         """Try ever weaker strengths. Returns whether one of them is clearly the best so far."""

@@ -74,7 +74,14 @@ class Search:
         if status is None:
             lowest = min(spread or [0]) - WIDEST - (0 if exact else BELOW)  # a rough scan may end above the dip
             bounds = (lowest, math.log(first.point.problem.n) + WIDEST)
-            status = minimise(along.evaluate, along.seen, SCANNED_STEP if found else NEAR_STEP, bounds, along.precision)
+            status = minimise(
+                along.evaluate,
+                along.seen,
+                SCANNED_STEP if found else NEAR_STEP,
+                bounds,
+                along.precision,
+                along.is_spent,
+            )
         if along.retreat():
             status = Status.AT_ZERO
         along.add_predictions(found)
