@@ -24,7 +24,7 @@ from .ridge import Ridge
 FOLDS, CHEAP_FOLDS = 5, 10
 ENOUGH_HELD_OUT = 1500  # rows; fewer folds are fitted if they already hold so many
 PLENTY_HELD_OUT = 10_000
-LOOSE_STEPS = 7  # the work of a loose refit, whose steps are twice as many and in float32
+LOOSE_STEPS = 4  # the work of a loose refit, whose steps are in float32. Separable classes take more
 # A row that leaves so small a class makes it rarer than the others, and is then blamed for that. Folds that take
 # one row of every class keep the balance.
 FEW_ROWS = range(2, 5)
