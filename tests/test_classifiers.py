@@ -164,3 +164,11 @@ def test_separated_classes_without_a_penalty_have_no_minimum(columns, classes, s
     x, y = embeddings(50, columns, classes, gap=20)[0]
     assert fitted(x, y, strength=0.0)[1].status is Status.NOT_CONVERGED
     assert len(steps) < 500
+
+
+@pytest.mark.parametrize("size", [3, 300])
+def test_a_factor_in_all_columns_does_not_hide_the_classes(size):
+    (x, y), (x_test, y_test) = embeddings(15, columns=300, classes=10)
+    factor = size * torch.randn(len(x), 1, generator=torch.Generator().manual_seed(0))
+    plain, drowned = (F.cross_entropy(fitted(rows.double(), y)[0](x_test.double()), y_test) for rows in (x, x + factor))
+    assert drowned < 1.15 * plain

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .curvature.approximate import DiagonalForm
+from .curvature.approximate import HARMLESS_EXCESS, DiagonalForm
 from .curvature.base import Form, Purpose
 from .curvature.secant import InverseHessian
 from .errors import FitError
@@ -63,6 +63,13 @@ def _float32_serves(point: Point, form: Form, tolerance: float) -> bool:
     return bool(point.values.mean() > FLOAT32_LOSS)
 
 
+def _trusted(tolerance: float, form: Form) -> float:
+    """A preconditioner that overstates the curvature understates the decrement, and would end a loose fit early."""
+    if not (isinstance(form, DiagonalForm) and form.rounds and form.excess > HARMLESS_EXCESS):
+        return tolerance
+    return max(tolerance * HARMLESS_EXCESS / form.excess, min(tolerance, LOOSE))
+
+
 def _descend(point: Point, term: PenaltyTerm, form: Form, tolerance: float) -> Fit:
     """In the dtype of the outputs. Only the parameters and the penalty are always float64."""
     value, size = _objective(point, term)
@@ -81,12 +88,9 @@ def _descend(point: Point, term: PenaltyTerm, form: Form, tolerance: float) -> F
             raise FitError("The fit diverged: its gradient is not finite. Rescale the inputs or smooth the loss.")
         # Newton's decrement falls at every step near a minimum, until it meets the gradient's rounding error.
         stuck = form.patience == 1 and before <= decrement <= LOOSE * size
-        enough = max(tolerance * _scale(point, term, size), TIGHT * size) + rounding
-        if (
-            stuck
-            or size <= rounding
-            or (abs(decrement) <= enough and (form.exact or LEAST_SCALE * (gradient @ inverse.solved) <= enough))
-        ):
+        enough = max(_trusted(tolerance, form) * _scale(point, term, size), TIGHT * size) + rounding
+        near = abs(decrement) <= enough and (form.exact or LEAST_SCALE * (gradient @ inverse.solved) <= enough)
+        if stuck or near or size <= rounding:
             return Fit(point.stepped(direction) if form.exact else point, True)
         found = _line_search(point, term, direction, value, decrement, size, form)
         if found is None and not age:

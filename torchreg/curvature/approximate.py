@@ -1,5 +1,6 @@
 """Preconditioners for problems too large to factorize. They cannot score, so held-out rows do."""
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -13,7 +14,7 @@ from ..problem.problem import Point
 from ..problem.products import float32_is_full, product
 from ..regularizers.terms import PenaltyTerm
 from .base import Curvature, Form, Purpose, step_work
-from .factor import Factor
+from .factor import FLAT, Factor
 from .primal import diagonalize
 from .softmax import shift_inverse
 
@@ -21,6 +22,7 @@ from .softmax import shift_inverse
 FLOORS = {torch.float64: 1e-6, torch.float32: 1e-4}
 FLOAT32_DECADES = 20  # of the Hessian's diagonal from 1, which leaves room for the sums and reciprocals of a step
 LONGEST_LOGIT_STEP = 10
+HARMLESS_EXCESS = 10  # `excess` is a bound, which is seldom reached
 # Usual steps in a refit, with those that its preconditioners cost. Sparse columns are nearly orthogonal, and dense
 # ones seldom are.
 SPARSE_STEPS, DENSE_STEPS, KRONECKER_STEPS = 20, 60, 24
@@ -31,6 +33,8 @@ class DiagonalForm(Form):
 
     exact, patience = False, 15
     latest: Curvature
+    # By what factor `latest` may overstate the curvature in some direction, as it does if columns move together.
+    excess = 1.0
 
     def __init__(self, point: Point, term: PenaltyTerm, limit: int) -> None:
         self.point, self.term, self.limit = point, term, limit
@@ -76,7 +80,14 @@ class DiagonalForm(Form):
         self, design: HeadDesign, weights: Tensor, masses: Tensor, means: Tensor, penalty: Tensor
     ) -> "Centred":
         diagonal = design.gather(design.diagonal(weights) + penalty)
-        return Centred(design, (diagonal - means.square()).maximum(FLOORS[means.dtype] * diagonal), means)
+        variances = (diagonal - means.square()).maximum(FLOORS[means.dtype] * diagonal)
+        self._bound_excess(variances.sum(0), design.gather(penalty))
+        return Centred(design, variances, means)
+
+    def _bound_excess(self, doubtful: Tensor, penalties: Tensor) -> None:
+        """Only the penalty is sure to bend every direction. `doubtful` is the curvature of each column that may not."""
+        sure = penalties.sum(0)
+        self.excess = float((doubtful @ sure.sign() / sure.sum()).nan_to_num(math.inf))
 
 
 def _shared_features(point: Point) -> Features | None:
@@ -150,7 +161,7 @@ class KroneckerForm(DiagonalForm):
     """Each output's examples have their own mean, and a multiple of one covariance about it.
 
     On well-conditioned features the diagonal does as well. So the eigenbasis of that covariance is made only once
-    slow refits have cost as much as it does, which at worst doubles the work.
+    slow refits under a weak penalty have cost as much as it does, which at worst doubles the work.
     """
 
     features: Features
@@ -176,22 +187,33 @@ class KroneckerForm(DiagonalForm):
             self.features.round(self.limit / 4)
 
     def _centred(self, design: HeadDesign, weights: Tensor, masses: Tensor, means: Tensor, penalty: Tensor) -> Centred:
-        if self._diagonal is not None and self._diagonal.solves > self.patience:
+        if self._diagonal is not None and self._diagonal.solves >= self.patience and self.excess > HARMLESS_EXCESS:
             self._slow_steps += self.patience
         if self._slow_steps * step_work(self.point) / (1 + self.rounds) < self.cost.setup:
             self._diagonal = super()._centred(design, weights, masses, means, penalty)
             return self._diagonal
         penalties = design.gather(penalty)
         if self._basis is None:
-            total = masses.sum().double()
-            gram = self.features.gram(weights.sum(1).double() / total, float32_is_full(total.device))
-            gram.diagonal().mul_(1 + FLOORS[torch.float32])
-            covariance, shared = gram - means.double().T @ means.double() / total, penalties.sum(0).double() / total
-            vectors = diagonalize(Factor(covariance + shared.diag()), shared)[1]
-            self._basis = vectors, (covariance @ vectors * vectors).sum(0).clamp(min=0)
+            self._make_basis(weights, means, penalties, float32_is_full(means.device))
+        self._bound_excess(masses.sum() * self._blur.to(masses), penalties)
+        if self.excess > HARMLESS_EXCESS and self._is_blurred:
+            self.features.unround()
+            self._make_basis(weights, means, penalties, False)
+        assert self._basis is not None
         vectors, spectrum = (part.to(means.dtype) for part in self._basis)
         variances = masses * spectrum + product(penalties, vectors.square())
         return Kronecker(design, variances, product(means, vectors), vectors)
+
+    def _make_basis(self, weights: Tensor, means: Tensor, penalties: Tensor, fast: bool) -> None:
+        weights = weights.sum(1).double()
+        total = weights.sum()
+        gram, between = self.features.gram(weights / total, fast), means.double().T @ means.double() / total
+        # Each part is lifted above its rounding error, which hides the directions of less variance than that.
+        self._blur, self._is_blurred = (FLOORS[torch.float32] if fast else 100 * FLAT) * gram.diagonal(), fast
+        covariance = gram - between + (self._blur + FLOORS[torch.float32] * between.diagonal()).diag()
+        shared = penalties.sum(0).double() / total
+        vectors = diagonalize(Factor(covariance + shared.diag()), shared)[1]
+        self._basis = vectors, (covariance @ vectors * vectors).sum(0).clamp(min=0)
 
 
 class Kronecker(Centred):

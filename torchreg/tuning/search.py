@@ -17,11 +17,14 @@ from .loop import Found, Loop
 from .relative_sizes import between, reshape, verdict
 from .scale_search import ScaleSearch
 from .scan import BELOW, WIDEST, scan
+from .start import PROBE_GAP
 
 MOST_LABEL_NOISE = 2.0
 MOST_DESCENTS, LEAP = 4, 4.0
 JOINT_GAIN = 0.05  # nats
 NEAR_STEP, SCANNED_STEP = 0.7, 0.3  # in log strength
+PLATEAU = 0.01  # twice the penalty, in nats for each parameter; near the best strength it is about their freedom
+PLATEAU_PROBES = [-PROBE_GAP * step for step in range(1, 8)]
 JOINT_WIDTH = 3.0  # of the Gaussian pull between the log strengths of a dict's regularizers
 
 
@@ -65,6 +68,8 @@ class Search:
             return self.evaluate(self.penalties.scaled(strengths, factor), near)
 
         along, status = ScaleSearch(first, fit, self._precision(first, exact)), None
+        if spread is not None and along.precision.enough > -math.inf and self._is_on_plateau(first):
+            spread = max(spread, PLATEAU_PROBES, key=len)
         found = scan(first.curvature, self.start.theta.device, exact, exact * (1 if costly else 2)) if scans else None
         if found is None:
             along.evaluate(NEAR_STEP if spread is None else self._evidence_step(first))
@@ -148,6 +153,11 @@ class Search:
             if min(value_at(there + leap) for leap in LEAP * leaps) > bottom - JOINT_GAIN:
                 break
         return best
+
+    def _is_on_plateau(self, trial: Trial) -> bool:
+        """Whether hardly a direction is at this strength's scale, as when one factor in all columns drowns the rest."""
+        term, point = self.penalties.term(trial.strengths), trial.point
+        return term.quadratic and 2 * float(term.value(point.theta)) < PLATEAU * min(len(point.theta), point.problem.n)
 
     def _evidence_step(self, trial: Trial) -> float:
         """Where to look second. The evidence is highest where theta . r' matches n times the optimism."""
