@@ -92,6 +92,8 @@ def _descend(point: Point, term: PenaltyTerm, form: Form, tolerance: float) -> F
         near = abs(decrement) <= enough and (form.exact or LEAST_SCALE * (gradient @ inverse.solved) <= enough)
         if stuck or near or size <= rounding:
             return Fit(point.stepped(direction) if form.exact else point, True)
+        if direction.dtype == torch.float32 and size < FLOAT32_LOSS * len(point.outputs):
+            break
         found = _line_search(point, term, direction, value, decrement, size, form)
         if found is None and not age:
             return Fit(point, abs(decrement) <= SETTLED * size + rounding)

@@ -115,6 +115,8 @@ def _loose_folds(
     # Slopes and the evidence are differences of fits, so several strengths need every digit.
     if penalties.entries > 1 or penalties.has_relative_sizes or not term.quadratic:
         return
+    if not all(form.costly for form in forms):  # a small problem keeps its exact fits
+        return
     # The Kronecker form comes first if it fits, and is a diagonal one for as long as that serves.
     for form in [form for form in forms if isinstance(form, DiagonalForm) and form.rounds][:1]:
         rows = ENOUGH_HELD_OUT / math.log2(max(start.outputs.shape[1], 2))  # a choice among more classes tells more
