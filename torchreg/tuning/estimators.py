@@ -106,7 +106,7 @@ class ExactEstimator(Estimator[Trial]):
     def final_fit(self, trial: Trial) -> FinalFit:
         point, converged = self.finish(trial)
         # Separated classes have no minimum without a penalty: the fit ends only because their loss rounds to 0.
-        converged = converged and bool(point.curvature.sum() > 1e-14 * self.start.curvature.sum())
+        converged = converged and bool(point.curvature.sum() > 1e-12 * self.start.curvature.sum())
         theta = point.problem.map.to_model(point.theta)
         return FinalFit(theta, point.problem.n, float(point.values.mean()), converged, trial.curvature.name)
 

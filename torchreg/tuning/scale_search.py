@@ -15,7 +15,7 @@ INTERPOLATES = 0.03  # the training loss, as a share of the risk
 TIED = 0.25  # standard errors
 OVERFIT = 0.2  # the optimism, as a share of the noise
 RESOLVED = 1e-16  # the same share for a single row, which is (1 - leverage)^2
-SPENT = 1e-12  # a mean log loss of which float64 keeps only four digits
+SPENT = 1e-10  # a mean log loss of which float64 keeps only six digits
 UNSCANNED = 3.0  # so far below its best fit, a scan with a frozen curvature says little
 
 
