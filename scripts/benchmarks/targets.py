@@ -110,12 +110,10 @@ def kernel_ridge(train: Data, test: Data) -> Callable[[], float]:
 
 def per_target(make: Callable[[], Arrays], options: Options) -> Contest:
     train, test = halved(make(), options.seed)
-    peers = {
-        "RidgeCV": partial(peer, partial(RidgeCV, ALPHAS, alpha_per_target=True), train, test),
-        "himalaya": partial(kernel_ridge, train, test)
-        if train.x.shape[1] > len(train.x)
-        else partial(peer, _himalaya("ridge", "RidgeCV", ALPHAS), train, test, np.float32),
-    }
+    grid = partial(RidgeCV, ALPHAS, alpha_per_target=True)
+    peers = {f"RidgeCV {mode}": partial(peer, partial(grid, gcv_mode=mode), train, test) for mode in ("svd", "eigen")}
+    tall = partial(peer, _himalaya("ridge", "RidgeCV", ALPHAS), train, test, np.float32)
+    peers["himalaya"] = tall if len(train.x) >= train.x.shape[1] else partial(kernel_ridge, train, test)
     return Contest(partial(ours, train, test, options, 1, "output"), peers, untuned=partial(peer, Ridge, train, test))
 
 
