@@ -130,14 +130,14 @@ class Smoother:
         assert groups is not None
         return [Batch(rows, turned, self.basis.weights, self.basis.complete) for rows in batches(groups)]
 
-    def freedom(self, factors: Tensor) -> Tensor:
-        """The effective parameters at each of a vector of factors."""
+    def kept(self, factors: Tensor) -> Tensor:
+        """(G, r): the share of each direction that the fit keeps, at a vector of factors."""
         data = self.basis.rough_curvature
-        return reciprocal(data + factors[:, None] * self.basis.penalty_curvature) @ data
+        return reciprocal(data + factors[:, None] * self.basis.penalty_curvature) * data
 
     def noise(self, factors: Tensor) -> Tensor:
         """Each output's variance times w, at its own factor."""
-        left = (self.origin.weights > 0).sum() - self.freedom(factors)
+        left = (self.origin.weights > 0).sum() - self.kept(factors).sum(1)
         return (self._residual_squares(factors) / left).clamp(min=1e-300)
 
     def _residual_squares(self, factors: Tensor | float) -> Tensor:

@@ -66,14 +66,17 @@ class PerOutput(Ridge):
         high = min(math.log(max(span[1] for span in spans)), math.log(REACH)) + MARGIN
         steps = math.ceil((high - low) / SPACING / SCORED_EVERY) * SCORED_EVERY
         positions = low + SPACING * torch.arange(steps + 1, dtype=table.dtype, device=table.device)
-        scores, freedom = table.new_empty(2, table.shape[1], steps + 1)
+        rows = int((self.start.weights > 0).sum())
+        scores, freedom, doubt = table.new_empty(3, table.shape[1], steps + 1)
         for smoother, _ in parts:
             scores[smoother.own] = _log_scores(smoother, positions)
-            freedom[smoother.own] = smoother.freedom(positions.exp())
-        rows = int((self.start.weights > 0).sum())
+            kept = smoother.kept(positions.exp())
+            left = (1 - kept).sum(1) + (rows - kept.shape[1])
+            freedom[smoother.own] = kept.sum(1)
+            # A score of few degrees of freedom v is sometimes low by chance: E[1 / chi^2_v] = 1 / (v - 2).
+            doubt[smoother.own] = 2 * ((1 - kept).square().sum(1) + (rows - kept.shape[1])) / left.square()
         nats = rows / 2
-        # A score that rests on few degrees of freedom is sometimes low by chance: E[1 / chi^2_v] = 1 / (v - 2).
-        posterior = pooled_posterior(-nats * (scores + 2 / (rows - freedom).clamp_(min=1e-3)), positions)
+        posterior = pooled_posterior(-nats * (scores + doubt.nan_to_num_(2).clamp_(0, 2)), positions)
         # The point whose fit is nearest to the posterior mean.
         chosen = (freedom - (posterior * freedom).sum(1, keepdim=True)).abs_().argmin(1)
         moves = torch.arange(-CURVE_POINTS, CURVE_POINTS + 1, device=chosen.device)
