@@ -24,6 +24,7 @@ MARGIN = 4.0  # in log strength: how far past the span of a basis the fit still 
 SCORED_EVERY = 4  # of the grid's points; the score is smooth between them
 AT_ONCE = 6  # strengths in one pass over the rows; each holds a copy of the weights
 CURVE_POINTS = 12  # to either side
+FLATTERY = 1.0  # nats that an output's score gains by chance from a strength of its own
 STEPS = 10  # of k-means, and of estimating a share by EM
 
 
@@ -76,9 +77,12 @@ class PerOutput(Ridge):
             # A score of few degrees of freedom v is sometimes low by chance: E[1 / chi^2_v] = 1 / (v - 2).
             doubt[smoother.own] = 2 * ((1 - kept).square().sum(1) + (rows - kept.shape[1])) / left.square()
         nats = rows / 2
-        posterior = pooled_posterior(-nats * (scores + doubt.nan_to_num_(2).clamp_(0, 2)), positions)
+        merits = doubt.nan_to_num_(2).clamp_(0, 2).add_(scores).mul_(-nats)
+        posterior = pooled_posterior(merits, positions)
         # The point whose fit is nearest to the posterior mean.
         chosen = (freedom - (posterior * freedom).sum(1, keepdim=True)).abs_().argmin(1)
+        common, best = merits.mean(0).max(0)
+        chosen = chosen.where(merits.gather(1, chosen[:, None]).mean() > common + FLATTERY, best)
         moves = torch.arange(-CURVE_POINTS, CURVE_POINTS + 1, device=chosen.device)
         nearby = scores.gather(1, (chosen[:, None] + moves).clamp_(0, steps))
         ends = (chosen >= steps - SCORED_EVERY).double() - (chosen <= SCORED_EVERY).double()

@@ -180,9 +180,7 @@ class Ridge(ExactEstimator):
         if origin is None or (bands := bands_of(penalties, origin.design.index)) is None:
             return
         table, penalised = bands.table(strengths), bands.members.sum(0, keepdim=True)
-        if table.numel() > 1 and not (
-            (table > 0).all() and torch.allclose(table / table[:, :1], table[:1] / table[0, 0])
-        ):
+        if table.numel() > 1 and not (table.all() and torch.allclose(table / table[0], table[:, :1] / table[0, 0])):
             return  # given strengths may have any number of shapes
         centred = bool(penalised.all()) and is_centred(origin, penalties)
         if not centred or origin.problem.losses.weights is None:
@@ -250,9 +248,8 @@ class Ridge(ExactEstimator):
         self._parts = []  # so that the others are freed first
         for outputs, own, part in zip(members, tables, known, strict=True):
             strengths = part.strengths if part else own.amin(1)
-            basis = (
-                part.smoother.basis if part else self._maker.basis(self.start.weights, strengths @ self.bands.members)
-            )
+            penalty = strengths @ self.bands.members
+            basis = part.smoother.basis if part else self._maker.basis(self.start.weights, penalty)
             dtype = torch.float32 if fast and self._narrows else basis.dtype
             self._parts.append(Part(Smoother(self.start, basis, outputs, dtype, self.centred), strengths))
 
@@ -270,15 +267,12 @@ class Ridge(ExactEstimator):
         nudge = COSTLY_NUDGE if self.costly or self.precision.fast else NUDGE
         both = trial.curvature.losses(self.start.theta.new_tensor([[1], [1 + nudge]]), 1 + nudge)
         (stiffer, moved), (before, after) = (each.mean(0).tolist() for each in both)
-        return Terms(
-            *(part / nudge for part in (after - before, stiffer - trial.risk, moved - stiffer - after + before))
-        )
+        parts = after - before, stiffer - trial.risk, moved - stiffer - after + before
+        return Terms(*(part / nudge for part in parts))
 
     def finish(self, trial: Trial) -> Fit:
         return Fit(trial.point, True)
 
     def final_fit(self, trial: Trial) -> FinalFit:
-        problem = self.start.problem
-        return FinalFit(
-            problem.map.to_model(trial.point.theta), problem.n, trial.training_loss, True, trial.curvature.name
-        )
+        theta = self.start.problem.map.to_model(trial.point.theta)
+        return FinalFit(theta, self.start.problem.n, trial.training_loss, True, trial.curvature.name)
