@@ -172,3 +172,10 @@ def test_a_factor_in_all_columns_does_not_hide_the_classes(size):
     factor = size * torch.randn(len(x), 1, generator=torch.Generator().manual_seed(0))
     plain, drowned = (F.cross_entropy(fitted(rows.double(), y)[0](x_test.double()), y_test) for rows in (x, x + factor))
     assert drowned < 1.15 * plain
+
+
+def test_classes_that_ask_for_ever_larger_logits_end_at_zero():
+    x, y = embeddings(5, columns=256, classes=100, gap=8)[0]
+    x[:, 0] *= 1e-12  # a faint column lifts the bound on the search
+    result = fitted(x, y)[1]
+    assert (result.status, result.training_loss < 1e-10) == (Status.AT_ZERO, True)
