@@ -88,19 +88,27 @@ class Smoother:
         for part in self.parts:
             gain = self._gain(factors, part)
             steps = (gain * self.projected[:, None, part]).to(dtype).neg_()
-            columns.append((part, (gain if held is None else self._gain(held, part)).to(dtype), steps))
+            own, places = _columns(factors if held is None else held, part), None
+            if own.shape[1] > 1:  # strengths from a grid repeat, and so do their leverages
+                own, places = own.unique(return_inverse=True)
+            gain = gain if held is None and places is None else self._gain(own.view(-1, 1), part)
+            columns.append((part, gain.to(dtype), places, steps))
         together = min(len(factors), OUTPUTS_AT_ONCE // width)
         for rows, chunk in basis.chunks(together * width):
             chunk = chunk.to(dtype)
             loads = chunk.square().mul_(-basis.weights[rows, None].to(dtype))
-            for part, gain, steps in columns:
+            for part, gain, places, steps in columns:
                 remainders, targets = _times(loads, gain), self.targets[rows, None, part].to(dtype)
                 if rest := (not basis.complete) - (self.means is not None) / self.origin.problem.n:
                     remainders += rest
                     if dtype != torch.float64:
                         self.least_remainder = min(self.least_remainder, float(remainders.min()))
                 means = None if self.means is None else self.means[part].to(dtype)
-                remainders = remainders.clamp_(min=LEAST_REMAINDER).expand(-1, len(factors), -1)
+                remainders.clamp_(min=LEAST_REMAINDER)
+                if places is not None:
+                    remainders = remainders[..., 0].gather(1, places.view(1, -1).expand(len(chunk), -1))
+                    remainders = remainders.view(len(chunk), *places.shape)
+                remainders = remainders.expand(-1, len(factors), -1)
                 for some in (slice(start, start + together) for start in range(0, len(factors), together)):
                     fitted = _times(chunk, steps[:, some])
                     fitted = fitted if basis.complete else fitted.add_(targets)

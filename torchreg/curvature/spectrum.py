@@ -52,7 +52,7 @@ class Basis:
 
     def chunks(self, width: int) -> Iterator[tuple[slice, Tensor]]:
         """`turned`, in pieces whose product with a matrix of this width stays in the cache."""
-        step = chunk_rows(2 * width, self.weights.device, least=64)
+        step = chunk_rows(width, self.weights.device, least=64)
         for rows, chunk in self.turned:
             for start in range(rows.start, rows.stop, step):
                 stop = min(start + step, rows.stop)
