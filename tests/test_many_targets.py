@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from torchreg import L2, Regularized, Status
 
@@ -152,3 +153,27 @@ def test_outputs_share_the_removal_of_a_group_under_any_strengths(d, groups):
     reg = Regularized(nn.Linear(d, 3).double(), nn.MSELoss(), L2(per="feature"), strengths)
     result = reg.fit((x, y), method="fixed", sample_weight=weights, groups=groups)
     assert result.risk == pytest.approx(refitted_risk(x, y, weights, groups, np.tile(strengths, (3, 1)).T), rel=1e-6)
+
+
+def test_constant_features_need_no_weights():
+    (x, y), _ = data(50, 4, 40)
+    result = Regularized(nn.Linear(4, 40).double(), nn.MSELoss(), L2(per="output")).fit((0 * x + 1, y))
+    assert result.status is Status.AT_INFINITY
+
+
+@pytest.mark.parametrize("groups", [None, np.arange(1000) // 200], ids=["rows", "blocks"])
+@pytest.mark.parametrize("per", ["model", "output"])
+def test_nothing_as_large_as_the_targets_is_made(per, groups):
+    (x, y), _ = data(1000, 10, 2000)
+    y, large = torch.tensor(y), set()
+
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            made = function(*args, **kwargs or {})
+            if isinstance(made, torch.Tensor) and made.untyped_storage().nbytes() >= y.nbytes / 2:
+                large.add(made.untyped_storage().data_ptr())
+            return made
+
+    with Watch():
+        Regularized(nn.Linear(10, 2000).double(), nn.MSELoss(), L2(per=per)).fit((x, y), groups=groups)
+    assert large == {y.data_ptr()}

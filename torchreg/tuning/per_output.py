@@ -81,8 +81,9 @@ class PerOutput(Ridge):
         posterior = pooled_posterior(merits, positions)
         # The point whose fit is nearest to the posterior mean.
         chosen = (freedom - (posterior * freedom).sum(1, keepdim=True)).abs_().argmin(1)
-        common, best = merits.mean(0).max(0)
-        chosen = chosen.where(merits.gather(1, chosen[:, None]).mean() > common + FLATTERY, best)
+        common = merits.mean(0)
+        best = (common > common.max() - FLATTERY / 1000).nonzero().max()  # the strongest of those that tie
+        chosen = chosen.where(merits.gather(1, chosen[:, None]).mean() > common[best] + FLATTERY, best)
         moves = torch.arange(-CURVE_POINTS, CURVE_POINTS + 1, device=chosen.device)
         nearby = scores.gather(1, (chosen[:, None] + moves).clamp_(0, steps))
         ends = (chosen >= steps - SCORED_EVERY).double() - (chosen <= SCORED_EVERY).double()
