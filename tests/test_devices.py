@@ -1,29 +1,18 @@
-"""Every tensor is made on the model's device."""
+"""Other devices than the CPU: emulated ones always, and CUDA where there is a GPU."""
+
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 from catalogue import JOBS
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 
-class NoStrays(TorchDispatchMode):
-    """Under `torch.device("meta")` a tensor made without `device=` lands on meta. Using one is the fault."""
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        devices = {leaf.device.type for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)}
-        assert len(devices) <= 1, f"{function} mixes {devices}"
-        return function(*args, **(kwargs or {}))
-
-
-@pytest.mark.parametrize("name", JOBS)
-def test_no_tensor_strays_from_the_models_device(name):
-    reg, data, options = JOBS[name]()
-    with torch.device("meta"), NoStrays():
-        result = reg.fit(data, **options)
-        penalty = reg.penalty()
-    assert {tensor.device.type for tensor in (result.strength, penalty, *reg.state_dict().values())} == {"cpu"}
-    assert {parameter.dtype for parameter in reg.parameters()} == {torch.float32}
+def test_every_job_on_a_pretend_accelerator():
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", Path(__file__).with_name("emulated")]
+    run = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert run.returncode == 0, run.stdout[-5000:]
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -188,3 +188,13 @@ def test_overlapping_fits_leave_global_settings_as_they_were():
         assert settings() == (False, False, False)
         other.submit(second.__exit__, None, None, None).result()
     assert settings() == before
+
+
+@pytest.mark.parametrize(("noise", "path", "most"), [(0.5, "network", 0.4), (0.0, "general", 1e-4)])
+def test_hidden_units_get_exact_fits_where_training_is_what_limits_them(noise, path, most):
+    x = torch.randn(1150, 3, dtype=torch.float64)
+    y = (x @ torch.randn(3, 2, dtype=torch.float64)).tanh().sum(1, keepdim=True) + noise * torch.randn(1150, 1)
+    model = nn.Sequential(nn.Linear(3, 10), nn.Tanh(), nn.Linear(10, 1)).double()
+    result = Regularized(model, nn.MSELoss(), strength=noise or 1e-3).fit((x[:150], y[:150]), method="fixed")
+    assert result.path == path
+    assert nn.functional.mse_loss(model(x[150:]), y[150:]) < most

@@ -68,6 +68,7 @@ def run(request: FitRequest) -> Outcome:
         raise InputError(f"Unknown rule {request.rule!r}. {suggestion(str(request.rule), RULES)}")
     if request.rule != "minimum" and request.method != "auto":
         raise InputError(f'rule={request.rule!r} reads the curve of method="auto", which {request.method!r} has not.')
+    ranks.meet(device)
     ranks.copy_from_first([*model.parameters(), *model.buffers()])
     request = replace(request, limit=min(ranks.gathered(request.limit, device)))
     prepare(request.loss, request.examples)

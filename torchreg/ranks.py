@@ -1,7 +1,9 @@
 """Collective operations over the processes of `torch.distributed`. With one process they change nothing."""
 
+import threading
+import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -11,6 +13,7 @@ from torch import Tensor
 
 from .tensors import map_arrays
 
+PATIENCE = 20.0  # seconds; loading a shard seldom sets ranks further apart
 _ALONE = ContextVar("alone", default=False)
 
 
@@ -32,13 +35,27 @@ def own() -> int:
     return dist.get_rank() if count() > 1 else 0
 
 
+def meet(device: torch.device) -> None:
+    """Wait for the other ranks, and say so if they are slow to come."""
+    if count() > 1:
+        advice = "Every rank must make this call. To fit on one rank, call it inside `with torchreg.ranks.alone():`."
+        notice = threading.Timer(PATIENCE, warnings.warn, [f"Rank {own()} is waiting for the others. {advice}"])
+        notice.start()
+        try:
+            gathered(None, device)
+        finally:
+            notice.cancel()
+
+
 def gathered(tree: Any, device: torch.device) -> list[Any]:
     """Every rank's value, in rank order, with its tensors on `device`."""
     if count() == 1:
         return [tree]
     trees: list[Any] = [None] * count()
     # A copy, because a view would be pickled with all of its storage.
-    dist.all_gather_object(trees, map_arrays(lambda tensor: tensor.to("cpu", copy=True), tree))
+    sent = map_arrays(lambda tensor: tensor.to("cpu", copy=True), tree)
+    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():  # NCCL sends from the current device
+        dist.all_gather_object(trees, sent)
     return map_arrays(lambda tensor: tensor.to(device), trees)
 
 
@@ -51,15 +68,21 @@ def span(rows: int, device: torch.device) -> tuple[int, int]:
 def summed(tensor: Tensor) -> Tensor:
     """The sum over the ranks. It may overwrite `tensor`."""
     if count() > 1:
-        dist.all_reduce(tensor := tensor.contiguous())
+        dist.all_reduce(total := _sendable(tensor))
+        return total.to(tensor.device)
     return tensor
 
 
 def copy_from_first(tensors: Iterable[Tensor]) -> None:
     """Overwrite each tensor with that of rank 0."""
     for tensor in tensors if count() > 1 else ():
-        dist.broadcast(shared := tensor.detach().contiguous(), 0)
+        dist.broadcast(shared := _sendable(tensor.detach()), 0)
         tensor.detach().copy_(shared)
+
+
+def _sendable(tensor: Tensor) -> Tensor:
+    """NCCL takes no tensor from the CPU."""
+    return (tensor.cuda() if tensor.is_cpu and dist.get_backend() == "nccl" else tensor).contiguous()
 
 
 def in_turn(chunks: Iterator[Tensor], like: Tensor) -> Iterator[Tensor]:

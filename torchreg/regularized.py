@@ -1,5 +1,6 @@
 """The front door."""
 
+import copy
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -19,9 +20,10 @@ from .memory import checked_limit
 from .networks import methods
 from .networks.attached import Attached, Counted
 from .networks.monitor import Run
-from .networks.objective import needs_training, own_loss
+from .networks.objective import own_loss
 from .networks.step_penalty import check_optimizer, full_penalty, reaching_all, step_penalty
 from .networks.tuner import OnlineTuner, is_due
+from .plan import judge
 from .problem.example_loss import DataShapedLoss, LossFunction
 from .regularizers.l2 import L2
 from .regularizers.penalties import AnyRegularizer, Penalties, Strengths
@@ -279,11 +281,10 @@ class Regularized(nn.Module):
             self.model.eval()
             limit = checked_limit(memory_limit, layout.device)
             examples = as_examples(data, layout, self.unpack, sample_weight, groups, limit)
-            if examples.layout is not layout or needs_training(
-                self.loss, examples.sample_output, examples.sample.targets
-            ):
-                path = path or (None if method not in ("auto", "fixed") else "network")
             request = FitRequest(self.loss, penalties, examples, method, known, reporter, limit, own_loop, path, rule)
+            if layout.wide != torch.float64 and not judge(request).obstacle:
+                options = {"sample_weight": sample_weight, "groups": groups, "writer": writer, "progress": progress}
+                return self._fit_on_cpu(data, method=method, path=path, rule=rule, memory_limit=limit, **options)
             outcome = run(request)
             if not torch.stack(outcome.theta.aminmax()).to(layout.dtype).isfinite().all():
                 raise FitError(f"The fit diverged: its weights are not finite in {layout.dtype}. Rescale the data.")
@@ -302,6 +303,8 @@ class Regularized(nn.Module):
         if strengths is None or not self.examples:
             raise InputError("inspect describes a fitted model. Call fit first, and then inspect with the same data.")
         layout = penalties.layout
+        if layout.wide != torch.float64:
+            return self._cpu_copy().inspect(data, sample_weight=sample_weight, groups=groups, memory_limit=memory_limit)
         with full_precision(layout.device), modes_kept(self), random_state_kept(layout.device, data):
             self.model.eval()
             examples = Examples(in_row_order(data), layout, self.unpack, sample_weight, groups)
@@ -375,6 +378,18 @@ class Regularized(nn.Module):
         if writer is not None:
             log_step(writer, result.history[-1], result.strength_by_name, calls if step is None else step)
         return result.history[-1]
+
+    def _cpu_copy(self) -> "Regularized":
+        """Exact fits need float64, which Apple's MPS has not."""
+        return copy.deepcopy(self).cpu()
+
+    def _fit_on_cpu(self, data: Any, **options: Any) -> Result:
+        twin, device = self._cpu_copy(), self.penalties.layout.device
+        result = twin.fit(data, **options).to(device)
+        self.detach()
+        self.load_state_dict(twin.state_dict())
+        self.__dict__.update(_result=result, _penalties=None, _seen=twin._data_seen())
+        return result
 
     def _own_loop(self, train: Callable[["Regularized", float], object]) -> Trainer:
         modes = [(module, module.training) for module in self.modules()]

@@ -1,12 +1,14 @@
 """What a fit returns: plain numbers and tensors that never read the model again."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from .tensors import map_arrays
 
 MOST_LISTED = 8
 
@@ -87,6 +89,13 @@ class Result:
     def weight_decay(self) -> Tensor:
         """For SGD or Adam, on the penalised parameters; after `attach`, for the optimizer that was attached."""
         return self.strength / self.n
+
+    def to(self, device: torch.device | str) -> "Result":
+        """The same result, with its strengths on `device`."""
+        names = ("strength", "strength_by_name", "history", "plugin_strength")
+        return replace(
+            self, **map_arrays(lambda tensor: tensor.to(device), {name: getattr(self, name) for name in names})
+        )
 
     def __repr__(self) -> str:
         named = self.strength_by_name

@@ -28,8 +28,8 @@ class FamilyLikelihood(Likelihood):
         super().__init__(layout, None, data, on_training_rows)
         if not isinstance(self.inputs, Tensor) or self.inputs.ndim != 2:
             raise InputError(f"{type(model).__name__} takes one input, of shape (n, features).")
-        self.model, self.x = model, self.inputs.double()
-        self.memberships = None if self.targets is None else model.memberships(self.targets).double()
+        self.model, self.x = model, self.inputs.to(layout.wide)
+        self.memberships = None if self.targets is None else model.memberships(self.targets).to(layout.wide)
         positions = layout.positions()
         # Where each class's weights, with its bias last, and the log scales stand in the flat vector.
         self.index = torch.cat([positions["weight"], *([] if model.bias is None else [positions["bias"][:, None]])], 1)

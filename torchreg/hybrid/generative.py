@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..batch import Batch
@@ -94,7 +93,7 @@ class GenerativePenalty(Penalty):
                 self.layout.model.eval()
                 self._likelihood = self._bound(map_arrays(lambda tensor: tensor.to(self.layout.device), self.seen))
         if self._likelihood is None:
-            return Quadratic(PenaltyHessian(strength.new_zeros(self.layout.size, dtype=torch.float64)))
+            return Quadratic(PenaltyHessian(strength.new_zeros(self.layout.size, dtype=self.layout.wide)))
         return self._likelihood.term(strength, self._likelihood.weights)
 
     def _bound(self, training: Batch | None) -> Likelihood:

@@ -37,7 +37,7 @@ class Likelihood:
         self.scored = _Scored(layout.model, log_prob)
         self.inputs = data.kwargs or (data.args[0] if len(data.args) == 1 else data.args)
         self.targets = data.targets
-        weights = torch.ones(data.size, dtype=torch.float64, device=layout.device)
+        weights = torch.ones(data.size, dtype=layout.wide, device=layout.device)
         weights = weights if data.weights is None else data.weights
         if not weights.any():
             raise InputError("Every example of the generative likelihood has zero weight. Give some a positive one.")

@@ -12,9 +12,10 @@ from ..batch import Batch
 from ..errors import InputError
 from ..regularizers.l2 import L2
 from ..regularizers.patterns import suggestion
-from ..tensors import check_finite, join_rows
+from ..tensors import check_finite, join_rows, map_arrays
 from ..tuning.loop import Outcome
 from ..tuning.request import DataShapedModel, FitRequest
+from ..wrapped.layout import widest_float
 from .kernel_fit import HELD_ENTRIES, KernelFit
 from .kernels import Kernel, gaussian, polynomial
 
@@ -66,7 +67,7 @@ class KernelMachine(DataShapedModel):
         self.bias = nn.Parameter(self.weight.new_zeros(outputs)) if bias else None
         self.kernel, self.feature_map = kernel, feature_map
         for name in ("centres", "lower"):
-            self.register_buffer(name, self.weight.new_zeros(0, 0, dtype=torch.float64))
+            self.register_buffer(name, torch.zeros(0, 0, dtype=torch.float64, device=self._exact_device))
         self.register_buffer("width", self.lower.new_full((), width or math.nan))
 
     @property
@@ -74,7 +75,7 @@ class KernelMachine(DataShapedModel):
         """c, with one row for each row of `centres` and one column for each output."""
         if self.kernel == "linear":
             raise InputError("A linear kernel keeps no centres. Its `weight` is sum_i c_i x_i.")
-        return torch.linalg.solve_triangular(self.lower.T, self.weight.double().T, upper=True)
+        return torch.linalg.solve_triangular(self.lower.T, self.weight.to(self.lower.device).double().T, upper=True)
 
     def forward(self, x: Tensor) -> Tensor:
         points = self._points(x)
@@ -87,9 +88,9 @@ class KernelMachine(DataShapedModel):
             values = points.to(self.weight.dtype) @ self.weight.T
         else:
             centres, coefficients, width = self.centres, self.coefficients, float(self.width)
-            parts = points.double().split(HELD_ENTRIES // 4 // len(centres))
+            parts = points.to(centres.device).double().split(HELD_ENTRIES // 4 // len(centres))
             values = torch.cat([self._similarities(part, centres, width) @ coefficients for part in parts])
-        values = values.to(self.weight.dtype)
+        values = values.to(self.weight.dtype).to(self.weight.device)
         return values if self.bias is None else values + self.bias
 
     def check_regularizer(self, regularizer: Any) -> None:
@@ -127,6 +128,11 @@ class KernelMachine(DataShapedModel):
     def extra_repr(self) -> str:
         return f"kernel={self.kernel!r}, outputs={self.outputs}, width={self.width:.4g}, centres={len(self.centres)}"
 
+    @property
+    def _exact_device(self) -> torch.device:
+        """The model's, unless that has no float64."""
+        return self.weight.device if widest_float(self.weight.device) == torch.float64 else torch.device("cpu")
+
     def _parts(self, batch: Batch) -> list[Batch]:
         return [batch] if self.feature_map is None else list(batch.split(MAPPED_ROWS))
 
@@ -159,10 +165,9 @@ class KernelMachine(DataShapedModel):
 
     def _apply(self, *args: Any, **kwargs: Any) -> "KernelMachine":
         """Move the buffers with the model, but keep them float64: L is too ill-conditioned to round."""
-        buffers = dict(self.named_buffers(recurse=False))
+        buffers, self._buffers = self._buffers, {}
         super()._apply(*args, **kwargs)
-        for name, buffer in buffers.items():
-            setattr(self, name, buffer.to(self.weight.device))
+        self._buffers = map_arrays(lambda buffer: buffer.to(self._exact_device), buffers)
         return self
 
     def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any) -> None:

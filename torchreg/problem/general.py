@@ -37,13 +37,13 @@ class GeneralMap:
 
     def __init__(self, layout: Layout, data: Batch, link: Link = IDENTITY, limit: float = CPU_LIMIT) -> None:
         self.layout, self.limit, self.n = layout, limit, data.size
-        self.forward = Forward(layout, torch.float64, link.natural)
+        self.forward = Forward(layout, layout.wide, link.natural)
         data = data._replace(targets=None, weights=None, groups=None)
         self._sample = sample = data.rows(slice(SAMPLE_ROWS))
         try:
             self.width = self.forward(layout.trained, sample).shape[1]
         except RuntimeError:
-            self.forward = Forward(layout, layout.dtype, lambda outputs: link.natural(outputs.double()))
+            self.forward = Forward(layout, layout.dtype, lambda outputs: link.natural(outputs.to(layout.wide)))
             self.width = self.forward(layout.trained, sample).shape[1]
         self.activations = activation_entries(lambda: self._run(layout.read().requires_grad_(), sample), sample.size)
         self.activations += self.width
@@ -111,7 +111,7 @@ class GeneralMap:
 
     def _run(self, theta: Tensor, inputs: Batch) -> Tensor:
         with differentiable(self.layout.model):
-            return self.forward(self.layout.unflatten(theta), inputs).double()
+            return self.forward(self.layout.unflatten(theta), inputs).to(self.layout.wide)
 
     def _products(self, gradient: Tensor) -> list[Callable[[Tensor], Tensor]]:
         """u . f(theta) for each chunk of rows."""

@@ -78,6 +78,7 @@ def stop_early(
     if ranks.count() > 1:
         raise InputError("stop_early needs all its rows in one process. Call it outside torch.distributed.")
     layout = Layout(model, loss)
+    layout.require_float64("stop_early")
     check_data_shaped(layout.model, own_loop=True)
     with full_precision(layout.device), modes_kept(model), undone_on_error(model):
         model.eval()

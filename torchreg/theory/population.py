@@ -51,6 +51,7 @@ def expanded(reg: Regularized, population: Population, memory_limit: int | None)
     """The expansion at the risk's minimiser. `reg` keeps its weights and whatever data it has seen."""
     if not isinstance(reg, Regularized) or not isinstance(population, Population):
         raise InputError("Pass torchreg.Regularized(model, loss, regularizer) and theory.Population(outcomes).")
+    reg.penalties.layout.require_float64("The theory")
     with full_precision(reg.penalties.layout.device):
         reg = copy.deepcopy(reg).eval()  # a regularizer or loss may remember the data that it sees
         penalties, layout = reg.penalties, reg.penalties.layout

@@ -75,6 +75,10 @@ class Layout:
         self.loss_sizes = [parameter.numel() for parameter in self.of_loss.values()]
         self.size = sum(self.sizes) + sum(self.loss_sizes)
 
+    def require_float64(self, what: str) -> None:
+        if self.wide != torch.float64:
+            raise InputError(f"{what} computes in float64, which {self.device} has not. Move the model to the CPU.")
+
     def flatten(self, parameters: Mapping[str, Tensor]) -> Tensor:
         """One vector, in this layout's order."""
         of_loss = [parameter.detach().reshape(-1).to(self.device) for parameter in self.of_loss.values()]
