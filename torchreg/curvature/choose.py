@@ -2,6 +2,7 @@
 
 from ..cost import FITS, resident
 from ..memory import LEAST_REFUSED, require_floor
+from ..problem.designs import TaskDesign
 from ..problem.problem import Point
 from ..regularizers.terms import PenaltyTerm
 from .approximate import DiagonalForm, KroneckerForm
@@ -18,7 +19,11 @@ OUTPUT_COPIES, PARAMETER_COPIES = 12, 40
 
 def search_bytes(point: Point) -> float:
     """Of the arrays of a search by refits, beside its form."""
-    return resident(OUTPUT_COPIES, point.outputs.numel()) + 8 * PARAMETER_COPIES * len(point.theta)
+    outputs, tasks = resident(OUTPUT_COPIES, point.outputs.numel()), 0.0
+    # The rows of tasks are held whole and copied for a product, and their search keeps twice as many fits.
+    if point.problem.map.affine and isinstance(point.design, TaskDesign):
+        tasks = resident(2, point.design.pages.numel()) + outputs
+    return outputs + tasks + 8 * PARAMETER_COPIES * len(point.theta)
 
 
 def offered_forms(point: Point, term: PenaltyTerm, limit: int) -> list[Form]:
