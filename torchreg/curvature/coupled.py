@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..cost import FITS, READ, STEP, Cost
+from ..cost import FITS, READ, STEP, Cost, resident
 from ..problem.families import Autodiff
 from ..problem.general import ModelDesign
 from ..problem.problem import Point
@@ -36,7 +36,7 @@ class CoupledForm(Form):
         form = cls(patience_for(work, point))
         form.work = work - jacobian
         scores = FITS * (2 * work + 2 * size**3 / 3 + n * count**3 * READ)
-        form.cost = Cost(8 * (9 * size**2 + 3 * stored + 3 * interacting), newton_work(work, point), scores=scores)
+        form.cost = Cost(resident(9, size**2) + 24 * (stored + interacting), newton_work(work, point), scores=scores)
         # The rest of the Hessian takes a pass for each parameter, which is paid if a refit costs more.
         form._takes_model_curvature = size * (design.work - STEP) <= form.cost.fit
         yield form
