@@ -52,6 +52,10 @@ JOBS = {
     "gaussian hybrid": lambda: hybrid(GaussianHybrid(5, 3), False),
     "unlabeled": lambda: hybrid(GaussianHybrid(5, 3), False, make("softmax", 30, seed=1)[0]),
     "kernel": lambda: (Regularized(KernelMachine(), nn.MSELoss()), make("ridge", 60), {}),
-    "small smooth model": lambda: network(2, nn.Tanh()),
+    "smooth model": lambda: (
+        Regularized(nn.Sequential(nn.Linear(5, 1), nn.Softplus()), nn.MSELoss()),
+        make("poisson", 60),
+        {},
+    ),
     "network": lambda: network(16, nn.ReLU()),
 }

@@ -2,6 +2,7 @@
 
 import math
 from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,6 +25,13 @@ class Reduced(DataShapedLoss):
 
     def reduced(self, values: Tensor) -> Tensor:
         return values if self.reduction == "none" else getattr(values, self.reduction)()
+
+    def _apply(self, *args: Any, **kwargs: Any) -> "Reduced":
+        """The buffers are settings that are read as Python numbers, so they stay on the CPU in float64."""
+        buffers, self._buffers = self._buffers, {}
+        super()._apply(*args, **kwargs)
+        self._buffers = buffers
+        return self
 
 
 class Pointwise(Reduced):

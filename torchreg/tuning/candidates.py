@@ -129,7 +129,7 @@ def _loose_folds(
 def _fold_counts(start: Point, form: Form, rows: float, every_row: bool) -> tuple[int, int]:
     """How many folds the examples are cut into, and how many of those hold `rows` examples."""
     n = start.problem.n
-    folds = max(FOLDS, n // PLENTY_HELD_OUT) if form.costly else CHEAP_FOLDS
+    folds = max(FOLDS, n // PLENTY_HELD_OUT) if form.costly or not start.problem.map.affine else CHEAP_FOLDS
     if (shots := rows_per_class(start.problem)) in FEW_ROWS:
         folds = shots
     return folds, folds if every_row else min(folds, math.ceil(rows * folds / n))
