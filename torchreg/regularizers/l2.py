@@ -66,7 +66,7 @@ class L2Penalty(Penalty):
         self.labels, self.ids = group(layout, self.parameters, spec.per)
         self.shape = (len(self.labels),) if self.labels else ()
         self.centers = {name: self._center(spec.center, name) for name in self.parameters if spec.center is not None}
-        self.matrix = None if spec.matrix is None else spec.matrix.to(layout.device)
+        self.matrix = None if spec.matrix is None else spec.matrix.to(layout.device, layout.wide)
         for name in self.parameters if self.matrix is not None else ():
             shape = layout.shapes[name]
             allowed = {shape[-1]} if spec.per == "output" else {shape[-1], shape.numel()}
@@ -131,7 +131,7 @@ class L2Penalty(Penalty):
         return self._flat(self.centers) if self.centers else None
 
     def _flat(self, values: Mapping[str, Any]) -> Tensor:
-        flat = torch.zeros(self.layout.size, dtype=torch.float64, device=self.layout.device)
+        flat = torch.zeros(self.layout.size, dtype=self.layout.wide, device=self.layout.device)
         views = self.layout.unflatten(flat)
         for name, value in values.items():
             views[name][...] = value
@@ -142,7 +142,7 @@ class L2Penalty(Penalty):
             raise InputError(f"center has no value for {name}. Add one, or exempt that parameter with exclude=.")
         value = center[name] if isinstance(center, dict) else center
         try:
-            return value.to(self.layout.device).expand(self.layout.shapes[name])
+            return value.to(self.layout.device, self.layout.wide).expand(self.layout.shapes[name])
         except RuntimeError as error:
             shapes = f"{tuple(value.shape)}, but the parameter is {tuple(self.layout.shapes[name])}"
             raise InputError(f"The center of {name} has shape {shapes}.") from error
