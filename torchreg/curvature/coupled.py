@@ -36,6 +36,7 @@ class CoupledForm(Form):
         form = cls(patience_for(work, point))
         form.work = work - jacobian
         scores = FITS * (2 * work + 2 * size**3 / 3 + n * count**3 * READ)
+        scores += 2 * newton_work(work, point)  # it has no scan, so the curve takes two fits more
         form.cost = Cost(resident(9, size**2) + 24 * (stored + interacting), newton_work(work, point), scores=scores)
         # The rest of the Hessian takes a pass for each parameter, which is paid if a refit costs more.
         form._takes_model_curvature = size * (design.work - STEP) <= form.cost.fit

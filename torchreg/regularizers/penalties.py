@@ -160,14 +160,14 @@ class Penalties:
         return dict(given)
 
     def _checked(self, item: Penalty, value: Any) -> Tensor:
-        tensor = as_tensor(value).to(self.layout.device)
+        tensor, like = as_tensor(value), (self.layout.device, self.layout.wide)
         if tensor.numel() not in (1, math.prod(item.shape)):
             raise InputError(f"The strength of {item.name!r} must have shape {item.shape}, not {tuple(tensor.shape)}.")
         if len(item.shape) == 2 and tensor.numel() > 1:
-            return positive_semidefinite(tensor.reshape(item.shape), "A matrix of strengths")
+            return positive_semidefinite(tensor.reshape(item.shape), "A matrix of strengths").to(*like)
         if not (tensor.isfinite() & (tensor >= 0)).all():
             raise InputError(f"A strength must be finite and zero or more; got {tensor.tolist()}.")
-        return tensor.to(self.layout.wide).reshape(item.shape if tensor.numel() > 1 else ()) * item.unit()
+        return tensor.to(*like).reshape(item.shape if tensor.numel() > 1 else ()) * item.unit()
 
 
 def _as_regularizer(entry: Any) -> Regularizer:
