@@ -66,12 +66,12 @@ class TasksForm(Form):
         rank = sum(ranks) + (most_directions(tasks, columns) if 0 in ranks else 0)
         shared = columns * rank
         grams = point.outputs.numel() * columns**2
-        inverses = tasks * columns**2 * (3 * columns + 4 * READ) + shared**2 * (tasks + shared) + STEP
+        inverses = tasks * columns**2 * (3 * columns + 4 * READ) + shared**2 * (tasks + shared)
         form.work = inverses + (0 if point.is_quadratic else grams)
         form.patience = patience_for(form.work, point)
         scores = tasks * columns**2 * (3 * columns + 4 * READ) + 2 * grams + (0 if point.is_quadratic else form.work)
         size = 8 * (HELD_FITS + 3) * (tasks * columns**2 + 2 * shared**2) + 40 * whole
-        form.cost = Cost(size, newton_work(form.work, point), 4 * grams, FITS * scores)
+        form.cost = Cost(size, newton_work(form.work + STEP, point), 4 * grams, FITS * scores)
         yield form
 
     def __call__(self, point: Point, term: PenaltyTerm, purpose: Purpose) -> Curvature:
