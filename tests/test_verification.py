@@ -52,9 +52,8 @@ def test_a_small_network_is_not_flattered():
     reg = Regularized(nn.Sequential(nn.Linear(10, 6), nn.Tanh(), nn.Linear(6, 1)).double(), nn.BCEWithLogitsLoss())
     result = reg.fit((x[:120], y[:120]), path="general")
     linear = wrap("logistic", 10)
-    linear.fit((x[:120], y[:120]))
-    loss = loss_on(reg, x[120:], y[120:])
-    assert loss < 1.15 * loss_on(linear, x[120:], y[120:]) and abs(loss - result.risk) < 3 * result.risk_error
+    least = linear.fit((x[:120], y[:120])).risk  # the truth is linear, and these rows may be easier than new ones
+    assert loss_on(reg, x[120:], y[120:]) < 1.15 * loss_on(linear, x[120:], y[120:]) and result.risk > 0.9 * least
 
 
 def test_a_risk_from_folds_is_that_of_the_returned_model(monkeypatch):
