@@ -109,8 +109,13 @@ def ratios(found: Figures) -> dict[str, float]:
     row = {way: figures["test"] / found["sweep"]["test"] for way, figures in found.items() if way != "sweep"}
     for way in (way for way in OURS if way in found):
         row[f"{way}, in runs"] = found[way]["seconds"] / found["default"]["seconds"]
-        row[f"{way}, risk / test"] = found[way].get("risk", math.nan) / found[way]["test"]
+        row[f"{way}, risk / test"] = found[way]["risk"] / found[way]["test"]
     return row
+
+
+def is_honest(figures: Figures) -> bool:
+    risk, test = figures["risk"], figures["test"]
+    return 0.8 <= risk / test <= 1.25 or abs(risk - test) <= 3 * figures["risk_error"]
 
 
 def main() -> None:
@@ -127,18 +132,22 @@ def main() -> None:
     torch.set_flush_denormal(True)  # else decayed weights slow the sweep down
     torch.optim.AdamW([torch.zeros(1)])  # pays for PyTorch's lazy imports
 
-    rows, ways = {}, (*BASELINES, *arguments.ways)
+    runs, rows, ways = [], {}, (*BASELINES, *arguments.ways)
     for name in filter(re.compile(arguments.pattern).search, JOBS):
         found = [
             measure(name, seed, ways, arguments.data, arguments.cache, arguments.again) for seed in arguments.seeds
         ]
         rows[name] = pd.DataFrame(map(ratios, found)).apply(gmean)
+        runs += found
         if len(rows) == 1:
             print("| Job |", " | ".join(rows[name].index), "|\n|---|" + "--:|" * len(rows[name]))
         print_row(name + " (set aside)" * (name in SET_ASIDE), rows[name])
     table = pd.DataFrame(rows).T
     for label, part in table.groupby(table.index.isin(SET_ASIDE)):
         print_row(f"geometric mean, {'set aside' if label else 'development'}", part.apply(gmean))
+    for way in arguments.ways:
+        honest = sum(is_honest(found[way]) for found in runs)
+        print(f"\n{way}: risk within 0.8 to 1.25 of the test loss, or three errors, in {honest} of {len(runs)} runs")
 
 
 def print_row(name: str, row: pd.Series) -> None:

@@ -147,11 +147,10 @@ def test_workers_read_the_held_back_rows_too():
         torch.utils.data.get_worker_info().dataset.scale = 1.0
 
     results = []
-    for options in ({"num_workers": 1, "worker_init_fn": prepare, "persistent_workers": True}, {}):
+    for options in ({"num_workers": 1, "worker_init_fn": prepare}, {}):
         reg, optimizer = start()
         loader = DataLoader(InWorker(X) if options else indexed(), 50, **options)
-        train(reg, optimizer, reg.attach(optimizer, loader, epochs=10), 1)
-        train(reg, optimizer, reg._attached.monitor.source, 1)
+        train(reg, optimizer, reg.attach(optimizer, loader, epochs=10), 2)
         results.append(reg.result.history[0].risk)
     assert results[0] == results[1]
 
@@ -318,6 +317,7 @@ def test_readings_leave_the_model_and_the_random_state_as_they_were():
         (lambda reg, optimizer: reg.attach(optimizer, (X, Y), epochs=1), "must give batches"),
         (lambda reg, optimizer: reg.attach(optimizer, [], epochs=1), "empty"),
         (lambda reg, optimizer: reg.attach(optimizer, iter(BATCHES), epochs=1), "steps="),
+        (lambda reg, optimizer: reg.attach(optimizer, [(X.T, Y)], epochs=1), "unpack="),
         (lambda reg, optimizer: reg.attach(start()[1], BATCHES, epochs=1), "holds none"),
         (
             lambda *_: (pair := start(regularizer=L2("0", per="feature")))[0].attach(pair[1], BATCHES, epochs=1),

@@ -109,6 +109,24 @@ def test_a_loss_that_couples_its_batch_is_read_in_batches_of_that_size():
     assert result.risk == pytest.approx(test, rel=0.3)
 
 
+def test_margins_that_all_pull_one_way_are_regularized():
+    """A constant margin would beat any model, so it is neither an intercept nor a measure of chance."""
+
+    def loss(margins, _):
+        return F.softplus(-margins)
+
+    x = torch.randn(2100, 40)
+    x = x * (x[:, :1] + torch.randn(2100, 1)).sign()  # the better item's features less the worse one's
+    model = nn.Sequential(nn.Linear(40, 8, bias=False), nn.Linear(8, 1, bias=False))
+    reg, optimizer = torchreg.Regularized(model, loss), torch.optim.Adam(model.parameters(), 3e-2)
+    for _ in range(100):
+        optimizer.zero_grad()
+        (loss(reg(x[:100]), None).mean() + reg.penalty()).backward()
+        optimizer.step()
+        reg.update((x[:100], torch.ones(100)))
+    assert loss(reg(x[100:]), None).mean() < 0.75  # without a penalty it is over 3
+
+
 class Graph(nn.Module):
     def __init__(self):
         super().__init__()

@@ -210,3 +210,12 @@ def test_augmentation_is_noticed_in_any_stream():
     stream, indexed, one_draw = (-copy.deepcopy(reg).update(form).terms.variance_reduction for form in forms)
     assert stream < 0.5 * one_draw
     assert 0.4 < stream / indexed < 2.5
+
+
+def test_a_model_at_chance_gets_no_strength_to_speak_of_until_it_learns():
+    reg, data = torchreg.Regularized(mlp(), nn.MSELoss()), noisy_curve(100)
+    for _ in range(3):
+        reg.update(data)
+    assert 0 < reg.strength < 1e-4
+    run(reg, torch.optim.Adam(reg.parameters(), 2e-2), [data] * 15, 2)
+    assert reg.strength > 0.3

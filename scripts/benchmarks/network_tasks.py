@@ -116,7 +116,6 @@ def peptides(folder: Path, seed: int) -> Task:
 
 
 # Each with the shortest run, of 10, 20, 40, ... epochs, whose doubling gains the sweep under 2% in test loss.
-# `network_accuracy.py --lengths` searches for them.
 TASKS: dict[str, tuple[Callable[[Path, int], Task], int]] = {
     **{
         f"MLP {name}": (partial(table, name), epochs)

@@ -87,7 +87,7 @@ class Forces(NamedTuple):
         risk = self.risk + seen.loss - self.training_loss
         if min(self.risk, self.training_loss, seen.loss) > 0:
             risk = math.sqrt(seen.loss**2 + scale * max(self.risk**2 - self.training_loss**2, 0))
-        risk_error = math.hypot(self.risk_error, (risk - self.risk) / 2)
+        risk_error = math.hypot(self.risk_error * max(abs(self.risk / (risk or 1)), 1), (risk - self.risk) / 2)
         return Forces(-seen.slope, scale * self.overfit, scale * self.error, seen.loss, risk, risk_error, seen.spread)
 
 
@@ -110,20 +110,32 @@ def measure(objective: Objective, batches: list[Batch], check: bool = False, set
 def has_begun(objective: Objective, batches: list[Batch], forces: Forces) -> bool:
     """Whether the model has learned or overfitted anything. Before that, regularization could hold it at chance."""
     with evaluating(objective.model, batch_statistics=all(batch.size >= FEWEST_FOR_STATISTICS for batch in batches)):
-        blind = summarise([blind_sums(parts, at) for parts, _, at in map(objective.predict, batches)]).loss
+        predictions = map(objective.predict, batches)
+        blind = summarise(
+            [blind_sums(parts, derivatives(loss.mean, parts), at) for parts, loss, at in predictions]
+        ).loss
     return forces.overfit > SIGNIFICANT * forces.error or not 0 < (1 - BEGUN) * blind < forces.training_loss
 
 
-def blind_sums(parts: Parts, at: Callable[[Parts], Loss]) -> Tensor:
+def blind_sums(parts: Parts, slopes: Parts, at: Callable[[Parts], Loss]) -> Tensor:
     """As `row_sums`, of the same prediction for every row."""
-    constant = [part.detach().mean(0).expand_as(part).requires_grad_() for part in parts]
+    constant = [
+        _centre(part, slope).expand_as(part).requires_grad_() for part, slope in zip(parts, slopes, strict=True)
+    ]
     return row_sums(constant, at(constant))
+
+
+def _centre(outputs: Tensor, slopes: Tensor) -> Tensor:
+    """What an intercept could supply. It is nothing if all rows pull the same way, as the margins of a ranking do."""
+    lowest, highest = slopes.aminmax(dim=0)
+    two_sided = ((lowest < 0) & (highest > 0)).any() | (1 < len(outputs) < 2 * FEWEST_FOR_STATISTICS)
+    return outputs.detach().mean(0) * two_sided
 
 
 def row_sums(parts: Parts, loss: Loss, slopes: Parts | None = None) -> Tensor:
     """Of one batch: its weight; and for the loss and the slope, the sum and the products that give their errors."""
     slopes = derivatives(loss.mean, parts) if slopes is None else slopes
-    centred = [part.detach() - part.detach().mean(0) * (len(part) > 1) for part in parts]
+    centred = [part.detach() - _centre(part, slope) for part, slope in zip(parts, slopes, strict=True)]
     pulls = _by_row(slope * part for slope, part in zip(slopes, centred, strict=True))
     squares, shares = _by_row(slope.square() for slope in slopes), loss.shares
     if shares is None or len(shares) != len(

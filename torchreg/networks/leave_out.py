@@ -20,7 +20,7 @@ from ..errors import FitError, InputError
 from ..tensors import flatten_outputs
 from ..wrapped.jacobian import derivatives
 from ..wrapped.layout import Layout
-from .forces import FEWEST_FOR_STATISTICS, Fit, Forces, between, blind_sums, row_sums, summarise
+from .forces import BEGUN, FEWEST_FOR_STATISTICS, Fit, Forces, between, blind_sums, row_sums, summarise
 from .gram import Gradients
 from .objective import BatchNorm, Loss, Objective, Parts, evaluating
 
@@ -37,8 +37,8 @@ class Slopes:
         with torch.enable_grad():
             found = torch.autograd.grad(loss.mean * rows, parts, create_graph=True, materialize_grads=True)
             gradient = flatten_outputs(found, rows)
-        self.gradient = gradient.detach()
-        self.sums = row_sums(parts, loss, [part.detach() / rows for part in found])
+        self.gradient, self.parts = gradient.detach(), [part.detach() for part in found]
+        self.sums = row_sums(parts, loss, [part / rows for part in self.parts])
 
         def bend(direction: Tensor) -> Tensor:
             with torch.enable_grad():
@@ -97,7 +97,7 @@ class LeaveOut:
         self.curvature = curvature.clamp(min=max(1e-9 * float(curvature.mean()), 1e-100))
         self.norm = sum(float((offset / units.get(name, 1)).float().norm()) ** 2 for name, offset in offsets.items())
         self.informative = bool(self.norm > 0 and self.gram.diagonal().sum() > 0)  # untrained or dead weights are not
-        self.effective_parameters = 0.0
+        self.effective_parameters, self.begun = 0.0, False
 
     @cached_property
     def depth(self) -> float:
@@ -136,7 +136,7 @@ class LeaveOut:
                     (part + move.reshape(part.shape)).requires_grad_() for part, move in zip(parts, moves, strict=True)
                 ]
                 left_out.append(Slopes(moved, at(moved), len(step)))
-                constant.append(blind_sums(parts, at))
+                constant.append(blind_sums(parts, slopes.parts, at))
             new, blind = summarise([slopes.sums for slopes in left_out]), summarise(constant)
         forces = between(self.seen, new)
         # The noise level is read at the left-out outputs, since training residuals understate it.
@@ -147,6 +147,7 @@ class LeaveOut:
         # Noise that was fitted lowered the training loss, so a model that has learned nothing has not overfitted.
         most = 2 * max(blind.loss - self.seen.loss, self.seen.loss_error / 10)
         overfit = overfit if overfit < most else most
+        self.begun = not 0 < (1 - BEGUN / 2) * blind.loss < self.seen.loss  # half, as no new rows can show overfit
         risk = new.loss if math.isfinite(new.loss) else math.inf
         return forces._replace(restraint=restraint, overfit=overfit, error=0.0, risk=risk)
 
@@ -182,7 +183,8 @@ def _statistics_of(objective: Objective, batch: Batch) -> Iterator[None]:
             norm.training, norm.momentum = True, 1.0
         if moving:
             objective(*batch.args, **batch.kwargs)
-            objective.eval()
+        for norm in moving:
+            norm.training = False
         yield
 
 

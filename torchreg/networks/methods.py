@@ -63,6 +63,7 @@ class _Fit:
     """The user's loop reads all rows, so only the curvature can tell the overfit."""
 
     fitter = "your loop"
+    begun = False  # whether new rows have shown that the model learns; until then there is no penalty
 
     def __init__(self, tuner: OnlineTuner, given: Strengths | None, reporter: Reporter, reason: str) -> None:
         self.tuner, self.strengths, self.fixed = tuner, given, given is not None
@@ -92,7 +93,7 @@ class _Fit:
         self.informative = any(ranks.gathered(sample.informative, tuner.layout.device))
         self.effective_parameters = sample.effective_parameters
         if step and not self.fixed:
-            self.strengths = tuner.stepped(self.strengths, self.forces, sample)
+            self.strengths = tuner.stepped(self.strengths, self.forces, sample, self.begun or sample.begun)
         self.readings.record(self.strengths or [0 * penalty.unit() for penalty in tuner.penalties], self.forces)
 
     def status(self) -> Status:
@@ -110,7 +111,6 @@ class _OwnTraining(_Fit):
     """A constant rate until the risk stops falling. Then the held-back rows rejoin, and the rate cools to zero."""
 
     fitter = "Adam"
-    begun = False  # until then there is no penalty
     doubt = TRANSIENT
     anchor: Forces | None = None  # the latest forces from rows that the model had not seen
 
@@ -123,8 +123,11 @@ class _OwnTraining(_Fit):
         ranks.copy_from_first(tuner.layout.trained.values())
         tuner.units = {name: unit for name, unit in standardiser.units.items() if name in penalties.parameters}
         self.minibatches = Minibatches(tuner)
+        training = Training(tuner, self.minibatches, standardiser.units)
+        if tuner.at_centre():  # the weights are pretrained, and the rate for new ones would undo that
+            training.rate /= RETRY_CUT
         with standardiser.centred():
-            flat = self._train(Training(tuner, self.minibatches, standardiser.units))
+            flat = self._train(training)
         return self.status() if flat and standardiser.in_reach else Status.NOT_CONVERGED
 
     def _train(self, training: Training) -> bool:

@@ -73,15 +73,19 @@ class Run:
 class Monitor:
     """`source` is the loader to train on. `state` is plain data, from which a monitor takes the same rows again."""
 
+    first: Batch | None
+    visits: int  # rows that the run trains on
+
     def __init__(
         self, loss: LossFunction, layout: Layout, unpack: Unpack | None, run: Run, limit: int, state: dict[str, Any]
     ) -> None:
         self.loss, self.layout, self.run, self.limit, self.state = loss, layout, run, limit, state
         self.reader = BatchReader(layout, unpack, None, None, False)
         self.sharded: list[Any] = [module for module in layout.model.modules() if hasattr(module, "reshard")]
-        self.objective: Objective | None = None
         with random_state_kept(layout.device, run.loader):
             self.split, loader = self._split()
+            self._try(self.first or self.split.seen[0])
+            self.first = None
         self.source = self.split.wrap(loader)
         rows = state["held"] + min(seen_rows(state["held"]), state["n"])
         count = min(max(READ_SHARE * self.visits / rows, FEWEST_READINGS), MOST_READINGS)
@@ -103,10 +107,9 @@ class Monitor:
         ahead = iter(ahead if sampler is None else sampler)
         if (first := next(ahead, None)) is None:
             raise InputError("The loader is empty. Pass some examples.")
-        self.mask = find_mask(self._read(first)) if batches == 1 and sampler is None else None
-        self.batch = (
-            len(first) if sampler is not None else len(self.mask.nodes) if self.mask else self._read(first).size
-        )
+        self.first = self._read(first) if sampler is None else None
+        self.mask = find_mask(self.first) if self.first and batches == 1 else None
+        self.batch = len(self.mask.nodes) if self.mask else self.first.size if self.first else len(first)
         self.visits = run.length * run.accumulation * self.batch * ranks.count()
         state.setdefault("n", self.visits if batches is None else batches * self.batch * ranks.count())
         most = min(MOST_HELD, READ_SHARE * self.visits / (3 * FEWEST_READINGS))  # with twice as many seen rows
@@ -151,21 +154,35 @@ class Monitor:
             else:
                 forces = self._with_curvature(between(seen, measure(*self._prepared(split.new))), restraints, offsets)
             self.state["begun"] = self.state.get("begun") or has_begun(*self._prepared(split.seen), forces)
-        for module in self.sharded:  # its root keeps gathered weights after a call, and they would go stale
-            module.reshard()
+        self._reshard()
         return forces if all(map(math.isfinite, forces)) else None
 
-    def _prepared(self, batches: list[Batch]) -> tuple[Any, list[Batch]]:
-        if self.objective is None and batches:
-            first = self._moved(batches[0])
-            with evaluating(self.layout.model):
+    def _try(self, first: Batch) -> None:
+        """Run the model and the loss now, so that a mistake does not wait for the first reading."""
+        first = self._moved(first)
+        with evaluating(self.layout.model):
+            try:
                 self.objective = Objective(self.layout.model, self.loss, first, strict=False)
-                probe = first.rows(slice(2)) if has_rows(first) and not self.mask else first
-                row = sum(part.nbytes for part in self.objective(*probe.args, **probe.kwargs)) / probe.size
-            # A loss that may couple its batch keeps the batch's size. Otherwise fewer calls are faster.
-            size = self.batch * (4 if self.objective.separable else 1)
-            self.chunk = max(1, min(size, int(self.limit / 2 / (OUTPUT_COPIES * row))))
-        batches = batches if self.mask or not batches else regrouped(batches, self.chunk)
+            except (RuntimeError, TypeError, IndexError) as error:
+                raise InputError(
+                    f"The model or the loss cannot take a batch as the loader gives it: {error}. Pass unpack= to "
+                    "Regularized: a function that does to a batch what your loop does, and gives (inputs, targets)."
+                ) from error
+            probe = first.rows(slice(2)) if has_rows(first) and not self.mask else first
+            row = sum(part.nbytes for part in self.objective(*probe.args, **probe.kwargs)) / probe.size
+        self._reshard()
+        # A loss that may couple its batch keeps the batch's size. Otherwise fewer calls are faster.
+        size = self.batch * (4 if self.objective.separable else 1)
+        self.fitting = int(self.limit / 2 / (OUTPUT_COPIES * row))  # rows whose outputs fit in memory at once
+        self.chunk = max(1, min(size, self.fitting))
+
+    def _reshard(self) -> None:
+        """The root of a sharded model keeps its gathered weights after a call, and they would go stale."""
+        for module in self.sharded:
+            module.reshard()
+
+    def _prepared(self, batches: list[Batch]) -> tuple[Objective, list[Batch]]:
+        batches = batches if self.mask else regrouped(batches, self.chunk)
         if self.sharded:  # each call gathers the weights, so all ranks must make as many
             batches = batches[: min(ranks.gathered(len(batches), self.layout.device))]
         return self.objective, list(map(self._moved, batches))
@@ -189,7 +206,7 @@ class Monitor:
         self, forces: Forces, restraints: list[float], offsets: Callable[[], dict[str, Tensor]]
     ) -> Forces:
         """Where the held-back rows say too little, and the run is long enough to pay for it."""
-        seen, rows = self.split.seen, min(int(CURVATURE_SHARE * self.visits), CURVATURE_ROWS[-1])
+        seen, rows = self.split.seen, min(int(CURVATURE_SHARE * self.visits), CURVATURE_ROWS[-1], self.fitting)
         noisy = sum(batch.size for batch in self.split.new) < AMPLE_ROWS and 2 * forces.error > max(forces[:2])
         readable = ranks.count() == 1 and not (self.sharded or self.mask) and all(map(has_rows, seen))
         if not (noisy and readable and rows in CURVATURE_ROWS):

@@ -67,7 +67,7 @@ class Objective(nn.Module):
     def __init__(self, model: nn.Module, loss: LossFunction, batch: Batch, strict: bool) -> None:
         super().__init__()
         self.model, self.link = model, IDENTITY
-        batch = batch.rows(slice(PROBE_ROWS)) if has_rows(batch) and find_mask(batch) is None else batch
+        batch = batch.rows(slice(PROBE_ROWS // 2)) if has_rows(batch) and find_mask(batch) is None else batch
         with traced(part for part in model.modules() if part._parameters and part is not model) as calls:
             output = model(*batch.args, **batch.kwargs)
         heads = [call.module for call in calls if _is_prediction(call.output)]
@@ -177,7 +177,8 @@ def evaluating(model: nn.Module, batch_statistics: bool = False) -> Iterator[Non
     """Eval mode without gradients. Running statistics lag behind the weights, so a batch's own may stand in."""
     norms = [part for part in model.modules() if batch_statistics and part.training and isinstance(part, BatchNorm)]
     with ExitStack() as stack, modes_kept(model), eager(), torch.inference_mode(False), torch.no_grad():
-        model.eval()
+        for part in model.modules():  # not by `eval()`, which a layer may override to merge its weights
+            part.training = False
         for norm in norms:
             stack.callback(setattr, norm, "track_running_stats", norm.track_running_stats)
             norm.training, norm.track_running_stats = not isinstance(norm, nn.SyncBatchNorm), False

@@ -78,19 +78,13 @@ class Standardiser:
         for call, following in zip_longest(calls, calls[1:]):
             affine = isinstance(call.module, (nn.Linear, nn.RNNBase, *CONVOLUTIONS)) and counts[call.module] == 1
             suffixes = ("", "_ih_l0", "_ih_l0_reverse") if affine and isinstance(call.inputs[0], Tensor) else ()
+            norm = following.module if following and isinstance(following.module, BatchNorm) else None
             for suffix in suffixes:
                 weight, bias = (
                     name_of.get(id(call.module._parameters.get(kind + suffix))) for kind in ("weight", "bias")
                 )
                 if weight is not None:
-                    layers.append(
-                        Layer(
-                            call,
-                            weight,
-                            bias,
-                            following.module if following and isinstance(following.module, BatchNorm) else None,
-                        )
-                    )
+                    layers.append(Layer(call, weight, bias, norm))
         return layers, calls[0] if calls else None
 
     def _standardise_inputs(self, layer: Layer, free_bias: bool, movable: bool) -> None:
@@ -112,9 +106,8 @@ class Standardiser:
         self.centres += [(layer, mean)] if mean.any() else []
         # New weights suit standard inputs. Trained ones already give outputs of an ordinary size.
         offset = _size(self._response(layer, mean) + (0 if layer.bias is None else self.trained[layer.bias]))
-        if movable and abs(math.log(_gain(weight))) < abs(math.log(_gain(weight * spread))) + math.log(
-            max(offset, 1.0)
-        ):
+        misfit = abs(math.log(_gain(weight * spread))) + math.log(max(offset, 1.0))
+        if movable and abs(math.log(_gain(weight))) < misfit:
             weight /= spread
             self._shift(layer, -mean)
 

@@ -27,6 +27,7 @@ ROW_COST = 12  # rows of training that pay for one sampled row, which costs abou
 GAIN = 1.2  # on the imbalance, so that a step is a factor of about 3 at most
 FIRST_SHARE = 0.5  # of the balancing strength; one that comes too early does more harm than one that comes late
 LEAST_SHARE = 0.05  # of the restraint, for a first strength when no overfit shows yet: from zero it could not grow
+DORMANT = 1e-6  # of the first strength, until the model has begun to learn: a penalty could hold it at chance
 FLOOR = 1e-3  # of an even share, so that weights which have died do not send their strength to infinity
 RANGE = (1e-30, 1e30)
 
@@ -52,7 +53,7 @@ class OnlineTuner:
         if not self.objective.separable and examples.whole is None:  # the loss may depend on the size of a batch
             chunk = min(chunk, max(2, next(iter(examples)).size))
         self.chunk = min(ranks.gathered(chunk, self.layout.device))
-        fitting = int(limit / 4 / (inputs + 3 * outputs))
+        fitting = int(limit / 2 / (inputs + OUTPUT_COPIES * outputs))
         most = FEWEST_ROWS if isinstance(self.layout.model, OnNodes) else MOST_ROWS  # a node costs a whole pass
         self.most_rows = min(ranks.gathered(max(4, min(fitting, most)), self.layout.device))
 
@@ -98,16 +99,17 @@ class OnlineTuner:
         even = pulls * (top**2 * high / low) * self._by_strength(standard) / self._by_strength(sample.offsets)
         return min(float(pulls.sum() / even.maximum(pulls).sum().clamp(min=1e-300)), 1.0) or 1.0
 
-    def stepped(self, strengths: Strengths | None, forces: Forces, sample: LeaveOut) -> Strengths | None:
+    def stepped(self, strengths: Strengths | None, forces: Forces, sample: LeaveOut, begun: bool) -> Strengths | None:
         """From the strengths that training has used, if any. None while the weights say nothing."""
         if not any(ranks.gathered(sample.informative, self.layout.device)):
             return strengths
         pull = self._pull(strengths, sample)
-        first = strengths is None or not pull
-        if strengths is None or not pull:
+        wanted = max(FIRST_SHARE * forces.overfit, LEAST_SHARE * max(forces.restraint, forces.error))
+        first = pull <= 100 * DORMANT * wanted * self.reach(strengths, sample)
+        if first or strengths is None:
             strengths = [penalty.unit() for penalty in self.penalties]
-            wanted = max(FIRST_SHARE * forces.overfit, LEAST_SHARE * max(forces.restraint, forces.error))
             wanted *= self.reach(None, sample) if self._counts == [1] else 1
+            wanted *= 1 if begun or len(sample.offsets) == 1 else DORMANT  # one layer has no plateau to be held on
         else:
             wanted = pull * math.exp(GAIN * forces.imbalance())
         pulls = self._pulls(strengths, sample).clamp(min=1e-300)
@@ -154,6 +156,9 @@ class OnlineTuner:
                         0, ids.flatten().cpu(), squares.sum_to_size(ids.shape).flatten().cpu().double()
                     )
         return torch.cat(totals)
+
+    def at_centre(self) -> bool:
+        return not any(offset.any() for offset in self._offsets().values())
 
     def _offsets(self) -> dict[str, Tensor]:
         offsets = {name: self.layout.trained[name].detach() for name in self.penalties.parameters}
