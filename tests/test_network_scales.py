@@ -12,6 +12,7 @@ from torch import nn
 
 import torchreg
 from torchreg import L2, Status
+from torchreg.networks.standardise import _columns
 
 TRAIN, TEST = noisy_curve(200), noisy_curve(2000, seed=1)
 COLUMNS = torch.tensor([1e-3, 1e3, 1.0, 30.0, 1e-2])
@@ -171,6 +172,11 @@ def test_a_robust_loss_with_far_targets_and_outliers():
     reg = torchreg.Regularized(mlp(), nn.HuberLoss())
     reg.fit((TRAIN[0], y))
     assert F.mse_loss(reg(TEST[0]) - 1000, TEST[1]) < 1.3 * loss_on_test(fitted("relu", "clean")[0])
+
+
+def test_standardised_columns_that_are_mostly_zero_are_left_alone():
+    x = TRAIN[0].exp() * (torch.rand(200, 5) < 0.05)
+    assert (_columns((x - x.mean(0)) / x.std(0))[1] == 1).all()
 
 
 def test_large_counts():

@@ -110,7 +110,9 @@ class LeaveOut:
         root = self.curvature.sqrt()
         varying, constant = torch.cat(along_outputs, 1) * root
         varying = varying - constant * (varying @ constant / (constant @ constant)).nan_to_num(0)
-        return max(1.0, float((varying @ (root * self.along) / (varying @ varying)).nan_to_num(1, 1, 1)))
+        depth = float((varying @ (root * self.along) / (varying @ varying)).nan_to_num(1, 1, 1))
+        # Where nearly all rows have saturated, too few are left to tell. A weight is seldom used more than twice.
+        return min(max(depth, 1.0), 2.0 * len(self.offsets))
 
     def forces(self, restraint: float) -> Forces:
         """Of a fit that this much holds back."""

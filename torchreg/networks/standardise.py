@@ -233,7 +233,7 @@ def _columns(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     varies = extent > 0
     # A column that mostly holds one value, as a flag or a border pixel does, is small by nature, not by its unit.
     sparse = (values == values.quantile(0.5, 0)).double().mean(0) > 0.5
-    spread = spread.where(~sparse, extent / 2)
+    spread = spread.where(~sparse, (extent / 2).clamp(max=1).maximum(spread))
     usual = spread[varies].quantile(0.5) if varies.any() else 1.0
     return values.mean(0), _unusual(spread.where(~sparse, spread.clamp(min=usual))), varies
 
