@@ -122,7 +122,9 @@ def _solve(request: FitRequest) -> Outcome:
         return trained
     exact = method(replace(request, guess=trained.strengths), replace(route.problem, start=trained.theta), route.reason)
     free = request.path is None and request.method == "auto" and request.rule == "minimum"
-    return trained if free and trained.result.risk + trained.result.risk_error < exact.result.risk else exact
+    if not free or "left out" in exact.result.plan:  # on dependent rows the training's own risk is too low
+        return exact
+    return trained if exact.result.status is Status.NOT_CONVERGED or trained.result.risk < exact.result.risk else exact
 
 
 def _on_all_data(request: FitRequest, method: Callable[[FitRequest], Outcome]) -> Outcome:
