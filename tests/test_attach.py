@@ -333,3 +333,21 @@ def test_readings_leave_the_model_and_the_random_state_as_they_were():
 def test_mistakes_are_named(call, message):
     with pytest.raises(torchreg.InputError, match=message):
         call(*start())
+
+
+@pytest.mark.parametrize("change", [lambda x: x / 16, lambda x: x * 3, lambda x: x + 5])
+def test_a_loop_that_rescales_its_batches_is_refused_before_the_first_step(change):
+    reg, optimizer = start()
+    before, (x, y) = flat(reg), next(iter(reg.attach(optimizer, BATCHES, epochs=5)))
+    F.mse_loss(reg(change(x)), y).backward()
+    with pytest.raises(torchreg.InputError, match="unpack="):
+        optimizer.step()
+    assert flat(reg).equal(before)
+
+
+def test_a_loop_may_mix_its_rows():
+    reg, optimizer = start()
+    loader = reg.attach(optimizer, BATCHES, epochs=20)
+    for _ in range(20):
+        train(reg, optimizer, (((x + x.flip(0)) / 2, (y + y.flip(0)) / 2) for x, y in loader), 1)
+    assert reg.result.history and not reg.model._forward_pre_hooks

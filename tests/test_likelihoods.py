@@ -323,3 +323,14 @@ def test_a_narrow_rounded_corner_is_smooth_and_a_sharp_one_is_not():
     assert fixed(lambda f, y: F.huber_loss(f, y, reduction="none", delta=0.01), (x, targets), 3)[1].training_loss < 0.1
     with pytest.raises(InputError, match="no curvature"):
         fixed(lambda f, y: ((f - y).abs() - 0.1).relu(), (x, targets), 3)
+
+
+def test_a_learned_variance_does_not_collapse_on_wide_data():
+    torch.manual_seed(0)
+    x = torch.randn(2050, 100, dtype=torch.float64)
+    y = x[:, 0] + 0.5 * torch.randn(2050)
+    reg = linear(losses.Gaussian(), 2, 100)
+    result = reg.fit((x[:50], y[:50]))
+    blind = -stats.norm(y[:50].mean(), y[:50].std()).logpdf(y[50:]).mean()
+    test = reg.loss(reg(x[50:]), y[50:]).mean().item()
+    assert test < blind + 0.05 and abs(result.risk - test) < 3 * result.risk_error

@@ -219,3 +219,20 @@ def test_the_rule_measures_counts_by_their_deviance():
 def test_an_unknown_rule_is_refused():
     with pytest.raises(torchreg.InputError, match="one_standard_error"):
         wrap("ridge").fit(make("ridge"), rule="one_standard_err")
+
+
+@pytest.mark.parametrize("levels", [3, 6])
+def test_a_lookup_table_is_not_taken_for_repeats(levels):
+    y = torch.randint(levels, (600,), generator=torch.Generator().manual_seed(0))
+    x, reg = F.one_hot(y).float(), Regularized(nn.Linear(levels, levels), nn.CrossEntropyLoss())
+    assert reg.fit((x, y)).risk < 0.01 and reg(x).argmax(1).equal(y)
+
+
+@pytest.mark.parametrize("seed", [1, 5])
+def test_the_risk_counts_a_long_tail_of_classes(seed):
+    torch.manual_seed(seed)
+    y = torch.multinomial(torch.arange(1.0, 31) ** -1.5, 4400, True)
+    x = 0.4 * torch.randn(30, 80)[y] + torch.randn(4400, 80)
+    reg = Regularized(nn.Linear(80, 30), nn.CrossEntropyLoss())
+    result = reg.fit((x[:400], y[:400]))
+    assert abs(result.risk - loss_on(reg, x[400:], y[400:])) < 2 * result.risk_error

@@ -184,7 +184,10 @@ def _line_search(
     length, share = 1.0, SUFFICIENT if form.exact else ROUGH_SUFFICIENT
     while length * decrement > torch.finfo(direction.dtype).eps / 2 * size:
         trial = point.stepped(direction, change)
-        trial_value, trial_size = _objective(trial, term)
+        try:
+            trial_value, trial_size = _objective(trial, term)
+        except ValueError:  # how torch.distributions says that the step has left the loss's domain
+            trial_value = trial_size = math.inf
         if math.isfinite(trial_value) and trial_value <= value - share * length * decrement:
             return trial, trial_value, trial_size, direction
         # The minimum of the parabola through both values and the starting slope.

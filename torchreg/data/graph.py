@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..batch import Batch
-from ..tensors import leaves, map_arrays, take_rows
+from ..tensors import is_array, leaves, map_arrays, take_rows
 from ..wrapped.layout import Layout
 from .examples import Examples
 from .reader import BatchReader, Unpack
@@ -80,7 +80,7 @@ def as_examples(
 ) -> Examples:
     """Of a whole graph, the nodes in its mask, with a layout of their own. Of any other data, its rows."""
     raw = data[0] if isinstance(data, list) and len(data) == 1 else data
-    several = isinstance(raw, tuple | list) and len(leaves(raw)) > 2 and not isinstance(raw[0], tuple | list)
+    several = isinstance(raw, tuple | list) and len(leaves(raw)) > 2 and is_array(raw[0])
     if (several or (unpack is not None and raw is not data)) and sample_weight is None and groups is None:
         graph = Batch(*BatchReader(layout, unpack, None, None, True).fields(raw))
         if (mask := find_mask(graph)) is not None:

@@ -16,6 +16,7 @@ from ..regularizers.penalties import Penalties
 from ..report import Reporter, log_step
 from ..result import Result, Status
 from .forces import Forces
+from .loop_inputs import LoopInputs
 from .monitor import LATEST_REJOIN, Monitor, Run
 from .shrinkage import Shrinkage
 from .summary import Readings
@@ -58,6 +59,8 @@ class Attached:
         self.monitor = Monitor(self.loss, self.penalties.layout, self.unpack, self.run, self.limit, self.state["rows"])
         self.monitor.split.holding = self.state["holding"]
         self.stop()
+        self.inputs = LoopInputs(self.penalties.layout.model, self.monitor.read)
+        self.hooks.append(self.inputs)
         for optimizer in self.run.optimizers:
             self.hooks.append(optimizer.register_step_pre_hook(torch.compiler.disable(self._before_step)))
             self.hooks.append(optimizer.register_step_post_hook(torch.compiler.disable(self._after_step)))
@@ -85,6 +88,7 @@ class Attached:
         )
 
     def _before_step(self, *_: Any) -> None:
+        self.inputs.check()
         self.shrinkage.before_step()
 
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
@@ -141,4 +145,5 @@ class Counted(Proxy):
         self._attached.drawn = 0
         for batch in self._attached.monitor.source:
             self._attached.drawn += 1
+            self._attached.inputs.draw(batch)
             yield batch

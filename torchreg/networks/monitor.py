@@ -97,17 +97,17 @@ class Monitor:
         held = self.state["held"] or 1
         return min(WITHHELD * self.state["n"] / held, LATEST_REJOIN) * min(held / TELLING_ROWS, 1)
 
-    def _read(self, raw: Any) -> Batch:
+    def read(self, raw: Any) -> Batch:
         return Batch(*self.reader.fields(self.run.transfer(raw)))
 
     def _split(self) -> tuple[Split, Any]:
         run, state, loader, batches = self.run, self.state, self.run.loader, length(self.run.loader)
-        common, sampler = (self._read, self.limit / 4, state), batch_sampler(loader)
+        common, sampler = (self.read, self.limit / 4, state), batch_sampler(loader)
         loader, ahead = tee(loader) if isinstance(loader, Iterator) else (loader, loader)
         ahead = iter(ahead if sampler is None else sampler)
         if (first := next(ahead, None)) is None:
             raise InputError("The loader is empty. Pass some examples.")
-        self.first = self._read(first) if sampler is None else None
+        self.first = self.read(first) if sampler is None else None
         self.mask = find_mask(self.first) if self.first and batches == 1 else None
         self.batch = len(self.mask.nodes) if self.mask else self.first.size if self.first else len(first)
         self.visits = run.length * run.accumulation * self.batch * ranks.count()

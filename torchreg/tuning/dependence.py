@@ -66,6 +66,8 @@ def _matter(share: float, trial: Trial) -> bool:
 def _are_by_chance(point: Point, direction: Tensor, groups: Tensor, targets: Tensor) -> bool:
     """A row that recurs by chance is a likely one, so other rows share its target, and others most of its inputs."""
     sizes = groups.bincount()
+    if len(sizes) ** 2 <= len(groups):
+        return True  # fewer kinds of row than rows of a kind: new rows will be among them
     one_each, copies = groups.argsort()[sizes.cumsum(0) - 1], (sizes - 1).double()
 
     def shared(ids: Tensor) -> float:

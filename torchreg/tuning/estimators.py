@@ -21,6 +21,7 @@ from .loop import Estimate, Estimator, FinalFit, Found, Loop
 
 CHEAP = 10 * STEP  # a factorization of a few milliseconds
 CENTRED = 1e-4  # of the squared sum that independent rows would have
+COLLAPSED = 10.0  # a sound fit with a negative loss has a risk near it, and a collapsed one thousands of nats
 NUDGE, COSTLY_NUDGE = 1e-3, 0.02  # in log strength, for the score's slope; costly products may be float32
 
 
@@ -38,6 +39,11 @@ class Trial(Estimate):
 
     def raised(self, flattery: float) -> "Trial":
         return replace(self, risk=self.risk + flattery, flattery=flattery) if flattery else self
+
+    @property
+    def collapsed(self) -> bool:
+        """Whether a learned variance has shrunk around the training rows, where the likelihood has no maximum."""
+        return self.training_loss < 0 and not self.risk < COLLAPSED * (1 - self.training_loss)
 
     def first_output(self) -> Tensor:
         """(n,), of the fit."""

@@ -95,19 +95,25 @@ class Folds(ExactEstimator):
         return -float(change) / int(torch.stack(self.held).sum())
 
     def at_full_size(self, trial: Trial) -> Trial:
+        """No fold scores the only row of a class. Such rows stand for the classes that a new row has once in n."""
+        if not (lone := float((self.fold_of < 0).double().mean())):
+            return self._extrapolated(trial)
+        missed = lone * max(math.log(self.start.problem.n) - trial.risk, 0)
+        return replace(trial, risk=trial.risk + missed, risk_error=math.hypot(trial.risk_error, missed / 2))
+
+    def _extrapolated(self, trial: Trial) -> Trial:
         """Refit on one fold fewer still. The optimism is taken to fall by the same factor with each fold."""
         optimism, losses = trial.risk - trial.training_loss, self.start.problem.losses
         if not self.folds * trial.risk_error < optimism < math.inf:  # then one fold more changes less than the error
             return trial
-        if losses.family.couples:  # a row's loss also moves with the fit to the other rows
+        # Two folds leave no smaller fit, and a coupled loss also moves with the fit to the other rows.
+        if self.folds == 2 or losses.family.couples:
             return trial
         whole, rises, before = self.penalties.term(trial.strengths), [], []
         for fold, held in enumerate(self.held[: 2 if self.forms[0].costly else None]):
-            point, kept = self.start, (~held & (self.fold_of != (fold + 1) % self.folds)).double()
-            if self.folds > 2:
-                fit = trial.fold_fits[fold]
-                point = Point(point.problem.reweighted(kept), fit.theta, fit.outputs)
-                point = refit(point, whole.on_rows(kept), self.forms[fold], self.curve_tolerance).point
+            fit, kept = trial.fold_fits[fold], (~held & (self.fold_of != (fold + 1) % self.folds)).double()
+            point = Point(self.start.problem.reweighted(kept), fit.theta, fit.outputs)
+            point = refit(point, whole.on_rows(kept), self.forms[fold], self.curve_tolerance).point
             before.append(trial.left_out.values[held])
             rises.append(losses.values(point.outputs)[held] - before[-1])
         rise, error, level = summarise(torch.cat(rises), torch.cat(before).mean(), None)

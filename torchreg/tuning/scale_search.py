@@ -29,7 +29,7 @@ class ScaleSearch:
         self.points = [(0.0, first.risk, first.risk_error)]  # fitted or predicted, for the result's curve
 
     def evaluate(self, position: float) -> float:
-        closer = abs(position - self._latest_at) < abs(position - self._best_at)
+        closer = abs(position - self._latest_at) < abs(position - self._best_at) and not self._latest.collapsed
         trial = self._fit(math.exp(position), self._latest if closer else self.best)
         self._latest, self._latest_at, self.seen[position] = trial, position, trial.risk
         self.points.append((position, trial.risk, trial.risk_error))

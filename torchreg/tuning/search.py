@@ -21,6 +21,7 @@ from .start import PROBE_GAP
 
 MOST_LABEL_NOISE = 2.0
 MOST_DESCENTS, LEAP = 4, 4.0
+MOST_RESCUES, RESCUE = 12, 2.0  # steps in log strength, which cover targets on a scale down to 1e-5
 JOINT_GAIN = 0.05  # nats
 NEAR_STEP, SCANNED_STEP = 0.7, 0.3  # in log strength
 PLATEAU = 0.01  # twice the penalty, in nats for each parameter; near the best strength it is about their freedom
@@ -62,6 +63,11 @@ class Search:
         """
         scans = spread is not None or self.start.problem.is_least_squares
         first, costly = self.evaluate(strengths, near, scan=scans), self.estimator.costly
+        for _ in range(MOST_RESCUES):  # no strength undoes a collapse, so these fits start afresh
+            if not first.collapsed:
+                break
+            strengths = self.penalties.scaled(strengths, math.exp(RESCUE))
+            first = self.evaluate(strengths, None, scan=scans)
         exact = first.point.curvature.equal(self.start.curvature)
 
         def fit(factor: float, near: Trial) -> Trial:
