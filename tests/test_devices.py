@@ -10,7 +10,7 @@ from catalogue import JOBS
 
 
 def test_every_job_on_a_pretend_accelerator():
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", Path(__file__).with_name("emulated")]
+    command = [sys.executable, "-m", "pytest", "-q", "-n0", "--tb=short", Path(__file__).with_name("emulated")]
     run = subprocess.run(command, capture_output=True, text=True, check=False)
     assert run.returncode == 0, run.stdout[-5000:]
 

@@ -29,6 +29,7 @@ def folder(tmp_path_factory):
 
 @pytest.mark.parametrize("path", sorted(experiment.CONFIGS.glob("*.toml")), ids=lambda path: path.stem)
 def test_experiment_runs(path, folder):
+    pytest.importorskip("sklearn", "1.8")  # as the scripts extra asks
     settings = tomllib.loads(path.read_text(encoding="utf-8"))
     smaller = SMALLER | {"data": folder / settings.get("data", ""), "features": 8, "test_rows": 100}
     smaller["splits"] = [1] if isinstance(settings.get("splits"), list) else 2

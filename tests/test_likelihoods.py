@@ -169,7 +169,7 @@ def test_cox_is_survivals(ties, weighted):
 
 def test_a_function_that_couples_rows_is_scored_as_the_built_in_one():
     x, y = sample("cox")
-    order = y[:, 1].argsort(stable=True)  # the first rows hold no event, and so do not show the coupling
+    order = y[:, 1].argsort(kind="stable")  # the first rows hold no event, and so do not show the coupling
     (reg, ours), built_in = fixed(own_cox, (x[order], y[order])), fixed(losses.Cox("breslow"), (x[order], y[order]))[1]
     np.testing.assert_allclose(flat(reg)[:5], COX["breslow", False], atol=2e-6)
     assert "fold" in ours.score

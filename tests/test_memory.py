@@ -59,7 +59,7 @@ TOO_LARGE = {
     "sparse": lambda: (
         nn.Linear(1000, 1),
         nn.MSELoss(),
-        (scipy.sparse.random_array((2000, 1000), density=0.3, rng=0), torch.randn(2000)),
+        (scipy.sparse.random(2000, 1000, 0.3, random_state=0), torch.randn(2000)),
     ),
     "task": lambda: (
         MultiTaskLinear(100, 4),

@@ -168,7 +168,7 @@ def test_the_score_names_what_chose_the_strength():
 
 @pytest.mark.parametrize("columns", [1500, 5000, 5200])
 def test_no_width_of_sparse_features_gets_a_dense_matrix(columns):
-    x = scipy.sparse.random_array((2000, columns), density=20 / columns, format="csr", rng=0)
+    x = scipy.sparse.random(2000, columns, 20 / columns, "csr", random_state=np.random.default_rng(0))
     y = x @ np.random.default_rng(0).normal(size=columns) > 0
     result = Regularized(nn.Linear(columns, 1), nn.BCEWithLogitsLoss(), strength=1.0).fit((x, y), method="fixed")
     assert result.curvature.startswith("diagonal")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -59,7 +60,7 @@ class Attached:
         self.monitor = Monitor(self.loss, self.penalties.layout, self.unpack, self.run, self.limit, self.state["rows"])
         self.monitor.split.holding = self.state["holding"]
         self.stop()
-        self.inputs = LoopInputs(self.penalties.layout.model, self.monitor.read)
+        self.inputs = LoopInputs()
         self.hooks.append(self.inputs)
         for optimizer in self.run.optimizers:
             self.hooks.append(optimizer.register_step_pre_hook(torch.compiler.disable(self._before_step)))
@@ -103,6 +104,8 @@ class Attached:
         advance = 1 if self.run.steps else min(drawn, state["batches_per_step"])
         self.shrinkage.advance(advance / self.length)
         before, state["done"] = state["done"], state["done"] + advance
+        if state["done"] >= self.length:
+            self.inputs.remove()
         due = [self.monitor.readings * min(done, self.length) // self.length for done in (before, state["done"])]
         if due[1] > due[0]:
             self.shrinkage.apply()
@@ -142,8 +145,9 @@ class Counted(Proxy):
         self._attached = attached
 
     def __iter__(self) -> Iterator[Any]:
-        self._attached.drawn = 0
-        for batch in self._attached.monitor.source:
-            self._attached.drawn += 1
-            self._attached.inputs.draw(batch)
+        attached = self._attached
+        attached.drawn = 0
+        for batch in attached.monitor.source:
+            attached.drawn += 1
+            attached.inputs.draw(attached.penalties.layout.model, partial(attached.monitor.read, batch))
             yield batch

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from ..batch import Batch
 from ..errors import InputError
@@ -19,27 +20,28 @@ Moments = list[tuple[float, float]]
 class LoopInputs:
     """Watches the model's first training call. Any batch drawn before it may be the one that it got."""
 
-    def __init__(self, model: nn.Module, read: Callable[[Any], Batch]) -> None:
-        self.read, self.watching = read, True
+    def __init__(self) -> None:
+        self.watching = True
         self.drawn: list[Moments] = []
         self.given: Moments | None = None
-        self.hook = model.register_forward_pre_hook(self._see, with_kwargs=True, prepend=True)
+        self.hook: RemovableHandle | None = None
 
-    def draw(self, raw: Any) -> None:
+    def draw(self, model: nn.Module, read: Callable[[], Batch]) -> None:
         if self.watching and self.given is None:
-            batch = self.read(raw)
-            self.drawn.append(_moments(batch.args, batch.kwargs))
+            self.drawn.append(_moments(*read()[:2]))
+            self.hook = self.hook or model.register_forward_pre_hook(self._see, with_kwargs=True, prepend=True)
 
     def _see(self, _: nn.Module, args: Any, kwargs: Any) -> None:
-        if not torch.compiler.is_compiling() and self.given is None and self.drawn and torch.is_grad_enabled():
+        if not torch.compiler.is_compiling() and self.watching and self.given is None and torch.is_grad_enabled():
             self.given = _moments(args, kwargs)
 
     def check(self) -> None:
         """Before the first step, so that a refusal leaves the weights as they were."""
-        if not self.watching:
+        given, self.given, self.watching = self.given, None, False
+        if given is None:  # a compiled model keeps the idle hook, whose removal would compile it again
             return
         self.remove()
-        if self.given and not any(_alike(self.given, drawn) for drawn in self.drawn):
+        if given and not any(_alike(given, drawn) for drawn in self.drawn):
             raise InputError(
                 "Your loop rescales each batch before the model sees it, so the decay would be learned on other "
                 "inputs than it trains on. Rescale in the dataset, or pass unpack= to Regularized: a function that "
@@ -47,8 +49,8 @@ class LoopInputs:
             )
 
     def remove(self) -> None:
-        self.watching = False
-        self.hook.remove()
+        if self.hook is not None:
+            self.hook.remove()
 
 
 def _moments(args: Any, kwargs: dict[str, Any]) -> Moments:

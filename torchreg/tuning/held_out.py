@@ -106,14 +106,17 @@ class Folds(ExactEstimator):
         optimism, losses = trial.risk - trial.training_loss, self.start.problem.losses
         if not self.folds * trial.risk_error < optimism < math.inf:  # then one fold more changes less than the error
             return trial
-        # Two folds leave no smaller fit, and a coupled loss also moves with the fit to the other rows.
-        if self.folds == 2 or losses.family.couples:
+        if losses.family.couples:  # a row's loss also moves with the fit to the other rows
+            return trial
+        if self.folds == 2 and self.start.problem.groups is not None:  # the step from no group to one says nothing
             return trial
         whole, rises, before = self.penalties.term(trial.strengths), [], []
         for fold, held in enumerate(self.held[: 2 if self.forms[0].costly else None]):
-            fit, kept = trial.fold_fits[fold], (~held & (self.fold_of != (fold + 1) % self.folds)).double()
-            point = Point(self.start.problem.reweighted(kept), fit.theta, fit.outputs)
-            point = refit(point, whole.on_rows(kept), self.forms[fold], self.curve_tolerance).point
+            point, kept = self.start, (~held & (self.fold_of != (fold + 1) % self.folds)).double()
+            if self.folds > 2:
+                fit = trial.fold_fits[fold]
+                point = Point(point.problem.reweighted(kept), fit.theta, fit.outputs)
+                point = refit(point, whole.on_rows(kept), self.forms[fold], self.curve_tolerance).point
             before.append(trial.left_out.values[held])
             rises.append(losses.values(point.outputs)[held] - before[-1])
         rise, error, level = summarise(torch.cat(rises), torch.cat(before).mean(), None)
