@@ -106,7 +106,7 @@ def cases(options: Options) -> Iterator[Case]:
             yield Case(f"as {peer}, {rows:,} x 8", size, partial(contest, peer, make, options.device))
         for name in names if options.data else ():
             make = partial(real, options.data, name, options.seed)
-            yield Case(f"as {peer}, {name}", "usual", partial(contest, peer, make, options.device))
+            yield Case(f"as {peer}, {name}", "usual", partial(contest, peer, make, options.device), "kernel machines")
     for kind in ("ridge", "logistic"):
         for size, rows in {"small": 2000, "usual": 20_000, "large": 200_000}.items():
             yield Case(f"estimator, {kind} {rows:,} x 300", size, partial(estimator_contest, kind, rows, options))

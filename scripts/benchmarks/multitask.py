@@ -78,7 +78,7 @@ def cases(options: Options) -> Iterator[Case]:
         def real(name: str = name) -> tuple[Data, Data]:
             return split(load(options.data, name), options.seed)
 
-        yield Case(f"multi-task {name}", "usual", partial(contest, real, options))
+        yield Case(f"multi-task {name}", "usual", partial(contest, real, options), "related tasks")
     for size, (tasks, d, rows) in SHAPES.items():
         make = partial(related_tasks, tasks, d, rows, options.seed)
         yield Case(f"multi-task {tasks:,} tasks x {d + 1} weights", size, partial(contest, make, options))
