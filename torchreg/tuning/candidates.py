@@ -77,7 +77,7 @@ def comparison(chosen: Candidate, candidates: list[Candidate]) -> str:
     """Why it was chosen, in words."""
     rivals = [other for other in candidates if other.name != chosen.name]
     if not rivals:
-        return "no cheaper estimate suits these data within the memory limit"
+        return "no other estimate is needed or fits in memory"
     return f"{rivals[0].name} would take {rivals[0].work / chosen.work:.2g} times the work"
 
 
