@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..cost import READ, Cost
 from ..problem.designs import HeadDesign, SharedDesign
-from ..problem.families import Logistic, Softmax
+from ..problem.families import Autodiff, Logistic, Softmax
 from ..problem.features import Features
 from ..problem.problem import Point
 from ..problem.products import float32_is_full, product
@@ -26,6 +26,7 @@ HARMLESS_EXCESS = 10  # `excess` is a bound, which is seldom reached
 # Usual steps in a refit, with those that its preconditioners cost. Sparse columns are nearly orthogonal, and dense
 # ones seldom are.
 SPARSE_STEPS, DENSE_STEPS, KRONECKER_STEPS = 20, 60, 24
+UNEVEN = 4  # times the steps for a loss of unknown shape, which like a hinge may bend at only a few rows
 
 
 class DiagonalForm(Form):
@@ -41,12 +42,13 @@ class DiagonalForm(Form):
         self.features = _shared_features(point)
         # Whether loose fits may run in float32. Log losses stay far above its rounding, as a residual need not.
         self.rounds = self.features is not None and type(point.problem.losses.family) in (Logistic, Softmax)
+        self.slowness = UNEVEN if self.features is not None and type(point.problem.losses.family) is Autodiff else 1
 
     @classmethod
     def offers(cls, point: Point, term: PenaltyTerm, limit: int) -> Iterator[Form]:
         form = cls(point, term, limit)
         steps = SPARSE_STEPS if form.features is not None and form.features.sparse else DENSE_STEPS
-        form.cost = Cost(0, steps * step_work(point))
+        form.cost = Cost(0, form.slowness * steps * step_work(point))
         yield form
 
     def begin(self) -> None:
@@ -177,7 +179,7 @@ class KroneckerForm(DiagonalForm):
         features = _shared_features(point)
         if features is not None and not features.sparse and not term.dense:
             form, columns = cls(point, term, limit), features.columns
-            fit = KRONECKER_STEPS * (step_work(point) + len(point.theta) * max(READ, 2 * columns))
+            fit = form.slowness * KRONECKER_STEPS * (step_work(point) + len(point.theta) * max(READ, 2 * columns))
             form.cost = Cost(64 * columns**2, fit, features.gram_work(False) / 2 + 8 * columns**3)
             yield form
 
