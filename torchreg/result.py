@@ -117,10 +117,7 @@ class Result:
         more = len(self.penalised) - MOST_LISTED
         rows += [
             ("penalised", ", ".join(self.penalised[:MOST_LISTED]) + (f" and {more} more" if more > 0 else "")),
-            (
-                "method",
-                f"{self.method}, {len(self.history)} fit{'s' * (len(self.history) != 1)} on {self.n:,} examples",
-            ),
+            ("method", f"{self.method}, {len(self.history)} fits on {self.n:,} examples"),
             ("score", self.score),
             ("curvature", f"{self.curvature} ({self.path} path)"),
         ]
