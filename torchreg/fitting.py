@@ -122,7 +122,8 @@ def _solve(request: FitRequest) -> Outcome:
         return trained
     exact = method(replace(request, guess=trained.strengths), replace(route.problem, start=trained.theta), route.reason)
     free = request.path is None and request.method == "auto" and request.rule == "minimum"
-    if not free or "left out" in exact.result.plan:  # on dependent rows the training's own risk is too low
+    # The training's own risk is too low on dependent rows that it was not told of.
+    if not free or (exact.grouped and route.problem.groups is None):
         return exact
     return trained if exact.result.status is Status.NOT_CONVERGED or trained.result.risk < exact.result.risk else exact
 

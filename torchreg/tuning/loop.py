@@ -80,6 +80,7 @@ class Outcome:
     strengths: Strengths
     result: Result
     terms: Callable[[], Terms | None] | None = None  # they cost two scores, which a discarded fit need not pay
+    grouped: bool = False  # whether the score left rows out in groups
 
     def with_terms(self) -> "Outcome":
         result = self.result if self.terms is None else replace(self.result, terms=self.terms())

@@ -118,7 +118,9 @@ def _outcome(request: FitRequest, loop: Loop[Trial], found: Found[Trial]) -> Out
     trial = estimator.at_full_size(replace(scored, risk_error=error))
     if trial.risk != scored.risk:
         points = tuple(point._replace(risk=point.risk + trial.risk - scored.risk) for point in points)
-    return loop.outcome(Found(trial, Status.NOT_CONVERGED if trial.collapsed else found.status, points), request.method)
+    status = Status.NOT_CONVERGED if trial.collapsed else found.status
+    outcome = loop.outcome(Found(trial, status, points), request.method)
+    return replace(outcome, grouped=estimator.start.problem.groups is not None)
 
 
 def _error(trial: Trial) -> float:
