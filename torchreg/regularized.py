@@ -203,7 +203,7 @@ class Regularized(nn.Module):
 
         Args:
             optimizer: Your optimizer, or several that step together.
-            loader: The training batches. Up to a tenth of the rows are held back for the first part of the run.
+            loader: The training batches. Up to 15% of the rows are held back for the first part of the run.
             epochs: The run's length, in passes over the loader.
             steps: Or its length in steps of the optimizer, for a loader without a length.
             validation: Batches that the loop does not train on. With them, nothing is held back.
